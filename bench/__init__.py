@@ -1,0 +1,1 @@
+"""Benchmarks of key agreement on emulated networks."""

@@ -1,0 +1,1 @@
+"""Entropy estimators and tests of randomness."""

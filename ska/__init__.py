@@ -1,0 +1,3 @@
+"""Quantum-safe symmetric key agreement."""
+
+__version__ = "0.1.0"
