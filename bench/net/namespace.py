@@ -1,0 +1,98 @@
+"""Network namespaces that cannot outlive their users.
+
+They have no name under /run/netns. Only a file descriptor, and the sockets and processes made
+inside, keep one alive, so the kernel removes it with its interfaces even after `kill -9`.
+"""
+
+import ctypes
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Self
+
+from bench.errors import BenchError
+
+_CLONE_NEWNET = 0x40000000
+_CURRENT = "/proc/thread-self/ns/net"
+
+
+class Unavailable(BenchError):
+    """This system, or this user, cannot emulate a network."""
+
+
+def _libc(function: str, *arguments: int) -> None:
+    # os.unshare and os.setns arrive in Python 3.12.
+    if getattr(ctypes.CDLL(None, use_errno=True), function)(*arguments):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+@contextmanager
+def _returning() -> Iterator[None]:
+    with open(_CURRENT, "rb") as origin:
+        # Learn that the way back is open before leaving.
+        _libc("setns", origin.fileno(), _CLONE_NEWNET)
+        try:
+            yield
+        finally:
+            _libc("setns", origin.fileno(), _CLONE_NEWNET)
+
+
+class Namespace:
+    """An empty network stack with its loopback interface up."""
+
+    def __init__(self) -> None:
+        if sys.platform != "linux":
+            raise Unavailable("network emulation needs Linux, for its network namespaces")
+        try:
+            with _returning():
+                _libc("unshare", _CLONE_NEWNET)
+                self._handle = open(_CURRENT, "rb")  # noqa: SIM115 - held until close()
+        except OSError as error:
+            raise Unavailable(
+                f"cannot create a network namespace ({error.strerror}). Emulation needs "
+                "CAP_SYS_ADMIN and CAP_NET_ADMIN: run as root, or under `unshare -Urn` where user "
+                "namespaces are allowed, or in a container started with --privileged."
+            ) from None
+        self.run("ip", "link", "set", "lo", "up")
+
+    @property
+    def path(self) -> str:
+        """Names this namespace to `ip link set DEVICE netns PATH` and `nsenter --net=PATH`."""
+        return f"/proc/{os.getpid()}/fd/{self._handle.fileno()}"
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        """Move the calling thread inside. Sockets, threads and processes it makes stay there."""
+        with _returning():
+            _libc("setns", self._handle.fileno(), _CLONE_NEWNET)
+            yield
+
+    def run(self, program: str, *arguments: str) -> str:
+        """Run a set-up command inside, and return its output."""
+        found = shutil.which(program) or shutil.which(program, path="/usr/sbin:/sbin")
+        if found is None:
+            raise Unavailable(f"`{program}` is not installed; `ip` and `tc` come with iproute2")
+        with self.entered():
+            done = subprocess.run([found, *arguments], capture_output=True, text=True)
+        if done.returncode:
+            cause = " ".join(done.stderr.split())
+            raise Unavailable(f"`{program} {' '.join(arguments)}` failed: {cause}")
+        return done.stdout
+
+    def sysctl(self, name: str, value: object) -> None:
+        """Set one of this namespace's own settings, such as `ipv4.tcp_syn_retries`."""
+        with self.entered():
+            Path("/proc/sys/net", *name.split(".")).write_text(str(value))
+
+    def close(self) -> None:
+        self._handle.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
