@@ -1,0 +1,107 @@
+"""Measure what a link really does. Run as a module, it prints the figures as JSON."""
+
+import json
+import select
+import socket
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from bench.net import Conditions, Link
+
+RTTS_MS = (5.4, 30, 200)
+LOSS_PCT = 20
+LOSS_PACKETS = 3000
+RATE_MBIT = 2
+WINDOW_RTT_MS = 200
+
+
+def drain(receiver, quiet):
+    packets = []
+    while select.select([receiver], [], [], quiet)[0]:
+        packets.append((receiver.recv(2000), time.monotonic()))
+    return packets
+
+
+def lost(sender, receiver):
+    """How many packets of LOSS_PACKETS vanish. Batches are too small to overflow a buffer."""
+    arrived = 0
+    for _ in range(LOSS_PACKETS // 100):
+        for _ in range(100):
+            sender.sendto(b"data", receiver.getsockname())
+        # Packets keep their order, so once a marker arrives the batch is settled.
+        seen = []
+        while b"mark" not in seen:
+            sender.sendto(b"mark", receiver.getsockname())
+            seen += [data for data, _ in drain(receiver, 0.005)]
+        arrived += seen.count(b"data")
+    arrived += [data for data, _ in drain(receiver, 0.3)].count(b"data")
+    return LOSS_PACKETS - arrived
+
+
+def rate_mbit(sender, receiver):
+    """The median slope of arrivals, which a few late wake-ups do not move."""
+    count, half = 200, 100
+    times = []
+    for _ in range(count):
+        sender.sendto(bytes(1000 - 28), receiver.getsockname())
+    receiver.settimeout(30)
+    while len(times) < count:
+        receiver.recv(2000)
+        times.append(time.monotonic())
+    span = statistics.median(b - a for a, b in zip(times, times[half:], strict=False))
+    return half * 1000 * 8 / span / 1e6
+
+
+def download_ms(link, size):
+    with link.server.entered():
+        listener = socket.create_server((link.server_address, 0))
+
+    def serve():
+        with listener.accept()[0] as connection:
+            connection.sendall(bytes(size))
+
+    with listener, ThreadPoolExecutor() as pool:
+        pool.submit(serve)
+        start = time.monotonic()
+        with link.client.entered(), socket.create_connection(listener.getsockname()) as client:
+            assert len(client.makefile("rb").read(size)) == size
+            return (time.monotonic() - start) * 1000
+
+
+def measure():
+    found = {}
+    with Link() as link:
+        found["emulator"] = link.emulator
+        found["rtt_ms"] = []
+        for rtt in RTTS_MS:
+            link.apply(Conditions(rtt))
+            found["rtt_ms"].append(min(link.round_trips(50)))
+        found["check"] = link.shape(Conditions(100, loss_pct=10, rate_mbit=1, jitter_ms=20))
+
+        link.apply(Conditions(40, jitter_ms=20))
+        found["jittered_ms"] = link.round_trips(100)
+
+        near, far = link.datagram_pair()
+        with near, far:
+            link.apply(Conditions(loss_pct=LOSS_PCT))
+            found["lost"] = [lost(near, far), lost(far, near)]
+            link.apply(Conditions())
+            found["lost_when_ideal"] = lost(near, far)
+        near, far = link.datagram_pair()
+        with near, far:
+            link.apply(Conditions(rate_mbit=RATE_MBIT))
+            before = link.wire_bytes()
+            found["rate_mbit"] = [rate_mbit(near, far), rate_mbit(far, near)]
+            found["bytes"] = [b - a for a, b in zip(before, link.wire_bytes(), strict=True)]
+
+        link.apply(Conditions(WINDOW_RTT_MS))
+        found["download_ms"] = []
+        for window in (10, 30):
+            link.set_initcwnd(window)
+            found["download_ms"].append(min(download_ms(link, 25_000) for _ in range(2)))
+    return found
+
+
+if __name__ == "__main__":
+    print("MEASURED", json.dumps(measure()))

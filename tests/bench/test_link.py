@@ -1,0 +1,147 @@
+"""The emulator, on this kernel and on a real netem under User-Mode Linux."""
+
+import json
+import os
+import shlex
+import shutil
+import signal
+import statistics
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+from scipy import stats
+
+from bench.errors import BenchError
+from bench.net import Conditions, Link
+from tests.bench import measure_link
+from tests.bench.support import ended, network_state, require_emulation, wait_until
+
+ROOT = Path(__file__).parents[2]
+
+
+def measure_under_uml(folder):
+    modules = sorted(Path("/usr/lib/uml/modules").glob("*/kernel"))
+    if not (shutil.which("linux.uml") and modules):
+        pytest.skip("needs User-Mode Linux: apt-get install user-mode-linux kmod")
+    init = folder / "init"
+    init.write_text(f"""#!/bin/sh
+export PATH=/usr/sbin:/usr/bin:/sbin:/bin
+mount -t proc proc /proc
+insmod {modules[-1]}/net/sched/sch_netem.ko
+insmod {modules[-1]}/drivers/net/veth.ko
+cd {shlex.quote(str(ROOT))}
+{shlex.quote(sys.executable)} -m tests.bench.measure_link
+echo o > /proc/sysrq-trigger
+sleep 10
+""")
+    init.chmod(0o755)
+    boot = "mem=256M rootfstype=hostfs rootflags=/ ro quiet con=null con0=null,fd:1".split()
+    log = folder / "console"
+    with log.open("w") as console:
+        # It signals its whole process group when it halts.
+        guest = subprocess.Popen(
+            ["nice", "-n", "-15", "linux.uml", *boot, f"uml_dir={folder}", f"init={init}"],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=console,
+            start_new_session=True,
+            text=True,
+        )
+    try:
+        output = guest.communicate(timeout=240)[0]
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(guest.pid, signal.SIGKILL)
+    assert "MEASURED" in output, output + log.read_text()
+    found = json.loads(output.partition("MEASURED")[2].splitlines()[0])
+    assert found["emulator"] == "netem"
+    return found
+
+
+@pytest.fixture(scope="module", params=["this kernel", "netem under UML"])
+def measured(request, tmp_path_factory):
+    if request.param == "this kernel":
+        require_emulation()
+        return measure_link.measure()
+    return measure_under_uml(tmp_path_factory.mktemp("uml"))
+
+
+def test_round_trip_is_within_a_millisecond_or_five_per_cent(measured):
+    for asked, found in zip(measure_link.RTTS_MS, measured["rtt_ms"], strict=True):
+        assert found == pytest.approx(asked, abs=1, rel=0.05)
+
+
+def test_link_checks_itself_under_every_condition_at_once(measured):
+    assert measured["check"] == {
+        "emulator": measured["emulator"],
+        "measured_rtt_ms": pytest.approx(100, rel=0.05),
+    }
+
+
+def test_jitter_spreads_the_round_trip_to_both_sides(measured):
+    low, *_, high = statistics.quantiles(measured["jittered_ms"], n=10)
+    assert 19 < min(measured["jittered_ms"]) <= low < 37
+    assert high > 43
+
+
+def test_loss_is_as_asked_in_each_direction(measured):
+    low, high = stats.binom.interval(
+        1 - 1e-6, measure_link.LOSS_PACKETS, measure_link.LOSS_PCT / 100
+    )
+    assert all(low <= count <= high for count in measured["lost"]), measured["lost"]
+    assert measured["lost_when_ideal"] == 0
+
+
+def test_rate_is_within_five_per_cent_in_each_direction(measured):
+    assert measured["rate_mbit"] == pytest.approx([measure_link.RATE_MBIT] * 2, rel=0.05)
+
+
+def test_bytes_on_the_wire_are_those_of_the_ip_packets(measured):
+    assert measured["bytes"] == [200_000, 200_000]
+
+
+def test_download_past_the_initial_window_takes_one_more_round_trip(measured):
+    assert [ms // measure_link.WINDOW_RTT_MS for ms in measured["download_ms"]] == [3, 2]
+
+
+def test_link_that_misses_its_round_trip_is_refused(monkeypatch):
+    require_emulation()
+    with Link() as link:
+        apply = link.apply
+        monkeypatch.setattr(link, "apply", lambda _: apply(Conditions(rtt_ms=40)))
+        with pytest.raises(BenchError, match="not the 30 ms asked for"):
+            link.shape(Conditions(rtt_ms=30))
+
+
+def test_host_is_untouched_and_nothing_outlives_a_killed_run():
+    require_emulation()
+    before = network_state()
+    script = """
+import sys
+from bench.net import Conditions, Link
+link = Link()
+link.apply(Conditions(30, 5, 10))
+print("shaped", flush=True)
+sys.stdin.read()
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as run:
+        assert run.stdout.readline() == "shaped\n"
+        assert network_state() == before
+        children = psutil.Process(run.pid).children()
+        run.kill()
+    wait_until(lambda: all(map(ended, children)))
+    assert network_state() == before
+
+
+def test_missing_privileges_are_named():
+    require_emulation()
+    drop = ["setpriv", "--bounding-set=-sys_admin,-net_admin"]
+    script = "from bench.net import Link; Link()"
+    done = subprocess.run([*drop, sys.executable, "-c", script], capture_output=True, text=True)
+    assert "Unavailable: cannot create a network namespace" in done.stderr
+    assert "CAP_SYS_ADMIN and CAP_NET_ADMIN" in done.stderr
