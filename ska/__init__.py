@@ -1,3 +1,21 @@
 """Quantum-safe symmetric key agreement."""
 
+from typing import TYPE_CHECKING
+
+from ska.errors import SkaError
+
+if TYPE_CHECKING:
+    from ska.device import Device
+
+__all__ = ["Device", "SkaError"]
 __version__ = "0.1.0"
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        # Late, so that a command pays only for the code that it runs.
+        if name == "Device":
+            from ska.device import Device
+
+            return Device
+        raise AttributeError(f"module 'ska' has no attribute {name!r}")

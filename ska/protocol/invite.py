@@ -1,0 +1,102 @@
+"""The invite: one file that lets one named device enrol once."""
+
+import base64
+import binascii
+import string
+from typing import NamedTuple
+
+from ska.errors import InputError, Malformed
+from ska.protocol import labels
+from ska.protocol.encoding import join, number, read_number, read_texts, sized, split, texts
+from ska.protocol.scheme import Terms
+from ska.protocol.secret import KEY_BYTES, Secret
+from ska.protocol.shares import WrapKey
+from ska.protocol.symmetric import DIGEST_BYTES, digest
+
+FORMAT = 1
+MAX_BYTES = 32 * 1024 * 1024
+
+_LINE = 64
+_BEGIN, _END = b"BEGINSKAINVITE", b"ENDSKAINVITE"
+# Only base64's own letters count, so quoting, wrapping and re-encoding change nothing.
+_IGNORED = bytes(set(range(256)) - set((string.ascii_letters + string.digits + "+/").encode()))
+_ADVICE = "copy it again, whole, or ask for a new one"
+
+
+class Invite(NamedTuple):
+    terms: Terms
+    wrap_keys: tuple[WrapKey, ...]
+    urls: tuple[str, ...]
+    ca: bytes
+    """The certificate of the server's CA, in PEM."""
+    credential: Secret
+    """The client's private key and certificate, in PEM."""
+    expires: int
+    secret: Secret
+
+    def encode(self) -> bytes:
+        payload = bytes([FORMAT]) + join(
+            self.terms.encode(),
+            join(*(key.public for key in self.wrap_keys)),
+            texts(self.urls),
+            self.ca,
+            self.credential.reveal(),
+            number(self.expires),
+            self.secret.reveal(),
+        )
+        text = base64.b64encode(payload + digest(labels.INVITE_CHECKSUM, payload)).rstrip(b"=")
+        lines = [
+            f"This invite enrols {self.terms.name} once. Keep it secret.".encode(),
+            b"-----BEGIN SKA INVITE-----",
+            *(text[at : at + _LINE] for at in range(0, len(text), _LINE)),
+            b"-----END SKA INVITE-----\n",
+        ]
+        return b"\n".join(lines)
+
+    @classmethod
+    def decode(cls, file: bytes) -> "Invite":
+        """Errors never quote the file, which is a secret even when it is the wrong one."""
+        payload = _unarmour(file)
+        if payload[0] != FORMAT:
+            raise InputError(f"it has format {payload[0]} and this SKA reads {FORMAT}; update SKA")
+        try:
+            encoded_terms, publics, urls, ca, credential, expires, secret = split(payload[1:], 7)
+            terms = Terms.decode(encoded_terms)
+            wrap_keys = read_wrap_keys(terms, publics)
+            if tuple(key.id for key in wrap_keys) != terms.wrap_key_ids or not urls:
+                raise Malformed
+            return cls(
+                terms,
+                wrap_keys,
+                read_texts(urls),
+                ca,
+                Secret(credential),
+                read_number(expires),
+                Secret(sized(secret, KEY_BYTES)),
+            )
+        except Malformed:
+            raise InputError(f"it is malformed; {_ADVICE}") from None
+
+
+def read_wrap_keys(terms: Terms, publics: bytes) -> tuple[WrapKey, ...]:
+    kems = terms.scheme.wrap_kems
+    return tuple(map(WrapKey, kems, split(publics, len(kems))))
+
+
+def _unarmour(file: bytes) -> bytes:
+    if len(file) > MAX_BYTES:
+        raise InputError(f"it is over {MAX_BYTES >> 20} MiB; give the file that `ska invite` wrote")
+    blocks = file.translate(None, _IGNORED).split(_BEGIN)[1:]
+    if not blocks:
+        raise InputError("it has no BEGIN SKA INVITE line; give the file that `ska invite` wrote")
+    bodies = {block.partition(_END)[0] for block in blocks}
+    if len(bodies) > 1:
+        raise InputError("it holds more than one invite; save each in a file of its own")
+    try:
+        raw = base64.b64decode(bodies.pop() + b"==")
+    except binascii.Error:
+        raw = b""
+    payload, checksum = raw[:-DIGEST_BYTES], raw[-DIGEST_BYTES:]
+    if not payload or checksum != digest(labels.INVITE_CHECKSUM, payload):
+        raise InputError(f"it is damaged or cut short; {_ADVICE}")
+    return payload

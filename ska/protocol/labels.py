@@ -1,0 +1,38 @@
+"""Every label that separates one use of a hash from another."""
+
+# Identifiers
+WRAP_KEY_ID = b"ska/v1 wrap key id"
+FINGERPRINT = b"ska/v1 fingerprint"
+INVITE_CHECKSUM = b"ska/v1 invite checksum"
+REQUEST_DIGEST = b"ska/v1 request digest"
+
+# The exchange of enrolment and rekey
+TERMS = b"ska/v1 terms"
+INVITE_MAC_KEY = b"ska/v1 invite mac key"
+SHARE_KEY = b"ska/v1 share key"
+PROPOSAL = b"ska/v1 proposal"
+COMBINED = b"ska/v1 combined secret"
+TRANSCRIPT = b"ska/v1 transcript"
+GRANT_KEY = b"ska/v1 grant key"
+GRANT = b"ska/v1 grant"
+MASTER = b"ska/v1 master secret"
+CHAIN = b"ska/v1 chain"
+MAC_KEY = b"ska/v1 mac key"
+
+# Messages and calls
+MAC = b"ska/v1 mac"
+NEXT = b"ska/v1 next chain key"
+REQUEST = b"ska/v1 request"
+REPLY = b"ska/v1 reply"
+REKEY_SECRET = b"ska/v1 rekey secret"
+
+# Links and session keys
+SERVER_LINK = b"ska/v1 server link"
+OFFER = b"ska/v1 offer"
+PEER_LINK = b"ska/v1 peer link"
+CHILDREN = b"ska/v1 children"
+SESSION_KEY = b"ska/v1 session key"
+SESSION_TAG = b"ska/v1 session tag"
+
+# The store
+RECORD = b"ska/v1 record"
