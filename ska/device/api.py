@@ -1,0 +1,233 @@
+"""The library's `Device`.
+
+A key on a live link takes one read and one durable write. All that the network needs is
+imported only when a call is due.
+"""
+
+import os
+import time
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Self
+
+from ska import batches
+from ska.device.home import Home, Links, links_change
+from ska.errors import InputError, KeyUnavailable, ProtocolError, Refused, Unavailable
+from ska.files import StrPath
+from ska.protocol import names, tree
+from ska.protocol.keyid import KeyId
+from ska.protocol.names import SERVER
+from ska.protocol.observer import NOBODY, SESSION_KEY, Observer
+from ska.protocol.tree import SessionKey
+
+if TYPE_CHECKING:
+    from ska.device.caller import Caller
+    from ska.device.peers import Peer, Status
+
+DEFAULT_TIMEOUT = 60.0
+# While a link is still live, an absent server costs this long a wait, and this seldom.
+_RENEWAL_TIMEOUT = 2.0
+_RENEWAL_PAUSE = 30.0
+_ATTEMPTS = 3
+
+
+class Device:
+    """An enrolled device. Any number of threads and processes may share one home."""
+
+    def __init__(self, home: Home, observer: Observer, timeout: float) -> None:
+        self.name = home.name()
+        self.home = home.path
+        self._home = home
+        self._observer = observer
+        self._timeout = timeout
+        self._callers: dict[int, Caller] = {}
+
+    @classmethod
+    def open(
+        cls, home: StrPath, *, timeout: float = DEFAULT_TIMEOUT, observer: Observer = NOBODY
+    ) -> Self:
+        """Open a home. `timeout` is how many seconds to keep trying a slow or busy server."""
+        return cls(Home(home), observer, timeout)
+
+    @classmethod
+    def enroll(
+        cls,
+        invite_path: StrPath,
+        home: StrPath,
+        *,
+        timeout: float = DEFAULT_TIMEOUT,
+        observer: Observer = NOBODY,
+    ) -> Self:
+        """Enrol in a new home. If this fails, it is safe to call again with the same invite."""
+        from ska.device import enrolment
+
+        enrolment.enrol(enrolment.read_invite(invite_path), Home(home), observer, timeout)
+        return cls.open(home, timeout=timeout, observer=observer)
+
+    def session(self, peer: str | None = None, *, bits: int = 256) -> SessionKey:
+        """Issue a key shared with `peer`, or with the server."""
+        return self.sessions(peer, 1, bits=bits)[0]
+
+    def sessions(self, peer: str | None, count: int, *, bits: int = 256) -> list[SessionKey]:
+        """Issue `count` keys, all or none, with one durable write."""
+        peer = self._peer(peer)
+        batches.check_count(count)
+        length = batches.key_length(bits)
+        for attempt in range(_ATTEMPTS):
+            with self._observer.stage(SESSION_KEY), self._home.files() as files:
+                now = time.time()
+                links = files.live_links(peer, now)
+                link = _usable(links, count)
+                if link and (attempt or not _due(links, link, now)):
+                    link, keys = link.issue(peer, count, length, os.urandom)
+                    files.save(links_change(peer, links._replace(outgoing=link)))
+                    return keys
+            self._renew(peer, count, urgent=link is None)
+        raise Refused(
+            "clock", "each new link has expired by this device's clock; set the clock by NTP"
+        )
+
+    def collect(self, peer: str, key_id: object) -> SessionKey:
+        """Collect, once, the key that `peer` issued under `key_id`."""
+        return self.collect_many(peer, [key_id])[0]
+
+    def collect_many(self, peer: str, key_ids: Iterable[object]) -> list[SessionKey]:
+        """Collect keys in any order, all or none, with one durable write."""
+        peer = self._peer(peer)
+        if peer == SERVER:
+            raise InputError(
+                "the server issues no keys; name the issuing device with --peer, "
+                "or collect on the server with --dir"
+            )
+        ids = batches.parse_ids(key_ids)
+        keys = self._collect(peer, ids)
+        if keys is None:
+            caller = self._caller()
+            with caller.turn(self._timeout):
+                with self._home.files() as files:
+                    missing = {key_id.link for key_id in ids} - files.links(peer).incoming.keys()
+                for link_id in missing:
+                    caller.fetch(peer, link_id)
+            keys = self._collect(peer, ids)
+        if keys is None:
+            raise _expired(peer)
+        return keys
+
+    def renew(self, peer: str | None = None) -> None:
+        """Open a link to `peer` if one is missing or due, so that issuing need not wait."""
+        peer = self._peer(peer)
+        with self._home.files() as files:
+            now = time.time()
+            links = files.live_links(peer, now)
+        link = _usable(links, 1)
+        if not link or _due(links, link, now):
+            self._renew(peer, 1, urgent=link is None)
+
+    def rekey(self) -> None:
+        """Replace the chain, and the links that this device issues on."""
+        caller = self._caller()
+        with caller.turn(self._timeout):
+            caller.rekey()
+
+    def status(self) -> "Status":
+        from ska.device import peers
+
+        return peers.status(self._home)
+
+    def peers(self) -> "list[Peer]":
+        """List the pinned peers, and purge every expired link."""
+        from ska.device import peers
+
+        return peers.listing(self._home)
+
+    def repin(self, peer: str, fingerprint: str) -> None:
+        """Pin `peer` to the keys that the server holds, if they have this fingerprint."""
+        from ska.device import peers
+
+        peer, expected = self._peer(peer), peers.read_fingerprint(fingerprint)
+        caller = self._caller()
+        with caller.turn(self._timeout):
+            peers.repin(self._home, peer, caller.lookup(peer), expected)
+
+    def close(self) -> None:
+        """Drop the connection to the server, if one is open."""
+        if caller := self._callers.pop(os.getpid(), None):
+            caller.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Device {self.name} in {self.home}>"
+
+    def _peer(self, peer: str | None) -> str:
+        name = SERVER if peer is None else names.normalise(peer)
+        if name == self.name:
+            raise InputError(f"{name} is this device; name the other end as the peer")
+        return name
+
+    def _caller(self) -> "Caller":
+        # One for each process: a forked child must not speak on its parent's connection.
+        if os.getpid() not in self._callers:
+            from ska.device.caller import Caller
+
+            self._callers.setdefault(os.getpid(), Caller(self._home, self._observer))
+        return self._callers[os.getpid()]
+
+    def _collect(self, peer: str, ids: list[KeyId]) -> list[SessionKey] | None:
+        """Return None if a link has yet to be fetched."""
+        wanted = {key_id.link for key_id in ids}
+        with self._observer.stage(SESSION_KEY), self._home.files() as files:
+            held = files.links(peer)
+            links = held.without_expired(time.time())
+            if wanted <= links.incoming.keys():
+                changed, keys = tree.collect_across(links.incoming, peer, ids)
+                files.save(links_change(peer, links._replace(incoming=links.incoming | changed)))
+                return keys
+            if links is not held:
+                files.save(links_change(peer, links))
+            if wanted <= held.incoming.keys():
+                raise _expired(peer)
+            return None
+
+    def _renew(self, peer: str, count: int, *, urgent: bool) -> None:
+        """Open a new link. Unless `urgent`, the old one is live and may serve a while longer."""
+        caller = self._caller()
+        try:
+            with caller.turn(self._timeout if urgent else _RENEWAL_TIMEOUT, wait=urgent):
+                with self._home.files() as files:
+                    now = time.time()
+                    links = files.live_links(peer, now)
+                link = _usable(links, count)
+                if not link or _due(links, link, now):
+                    caller.open_link(peer)
+        except BlockingIOError:
+            pass
+        except (Unavailable, ProtocolError):
+            if urgent:
+                raise
+            self._amend(peer, renew_at=time.time() + _RENEWAL_PAUSE)
+        except Refused:
+            # An authentic no, such as a revocation, ends the old link too.
+            self._amend(peer, outgoing=None)
+            raise
+
+    def _amend(self, peer: str, **change: float | None) -> None:
+        with self._home.files() as files:
+            links = files.links(peer)
+            if links.outgoing:
+                files.save(links_change(peer, links._replace(**change)))  # type: ignore[arg-type]
+
+
+def _usable(links: Links, count: int) -> tree.Link | None:
+    return links.outgoing if links.outgoing and links.outgoing.unissued >= count else None
+
+
+def _due(links: Links, link: tree.Link, now: float) -> bool:
+    return now >= links.renew_at or now < link.created - tree.MAX_SKEW
+
+
+def _expired(peer: str) -> KeyUnavailable:
+    return KeyUnavailable(f"that key has expired; ask {peer} for a new one")

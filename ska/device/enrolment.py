@@ -1,0 +1,124 @@
+"""Turning an invite into a home."""
+
+import os
+import time
+
+from ska import files
+from ska.device import refusals, state
+from ska.device.home import CREDENTIAL, DEVICE, Home, Links, links_change
+from ska.device.state import Pending, State
+from ska.device.transport import NeverSent, Transport
+from ska.errors import InputError, Refused, StorageError
+from ska.files import StrPath
+from ska.protocol import exchange, identity, invite, messages
+from ska.protocol import observer as stages
+from ska.protocol.encoding import join
+from ska.protocol.invite import Invite
+from ska.protocol.messages import Header, Kind
+from ska.protocol.names import SERVER
+from ska.protocol.observer import Observer
+
+# After one of these, no copy of the request can ever be accepted.
+_FINAL = ("spent", "expired", "revoked", "malformed", "terms")
+
+
+def read_invite(path: StrPath) -> Invite:
+    try:
+        with open(path, "rb") as file:
+            return Invite.decode(file.read(invite.MAX_BYTES + 1))
+    except OSError as error:
+        raise InputError(
+            f"cannot read the invite {path}: {error.strerror}; check the path"
+        ) from None
+    except InputError as error:
+        raise InputError(f"cannot use the invite {path}: {error}") from None
+
+
+def enrol(invitation: Invite, home: Home, observer: Observer, patience: float) -> None:
+    files.make_directory(home.path)
+    files.make_directory(home.state)
+    with home.calling():
+        with home.files() as locked:
+            saved = state.find(home, locked)
+        begun = saved or _begin(invitation, home, observer)
+        if begun.chain or not begun.pending:
+            raise StorageError(
+                f"{home.path} already holds the device {begun.terms.name}; "
+                "choose another --home, as keys are never overwritten"
+            )
+        if begun.terms != invitation.terms:
+            raise StorageError(
+                f"{home.path} holds an unfinished enrolment of {begun.terms.name} on another "
+                "invite; finish it with that invite, or choose another --home"
+            )
+        try:
+            grant = _send(invitation, begun.pending.request, home, patience)
+        except NeverSent:
+            if not saved:
+                _abandon(home)
+            raise
+        except Refused as refusal:
+            if refusal.reason in _FINAL:
+                _abandon(home)
+            raise refusals.explain(refusal.reason, SERVER) from None
+        agreement = accept_grant(begun, begun.pending, grant, 0, observer)
+        link = agreement.link
+        done = begun._replace(
+            chain=agreement.chain,
+            keyed_at=time.time(),
+            link_lifetime=link.expires - link.created,
+            pending=None,
+        )
+        with home.files() as locked:
+            # The second write commits. Until then the home does not open, and a rerun repeats both.
+            locked.save(links_change(SERVER, Links(None, 0, {}, 0).issuing_on(link)))
+            locked.save(done.change())
+
+
+def pending_exchange(operation: str, request: bytes, proposed: exchange.Proposed) -> Pending:
+    secrets = (proposed.combined.secret, *proposed.ephemeral)
+    return Pending(operation, request, SERVER, proposed.combined.digest, secrets)
+
+
+def accept_grant(
+    current: State, pending: Pending, grant: bytes, counter: int, observer: Observer
+) -> exchange.Agreement:
+    combined = exchange.Combined(pending.secrets[0], pending.context)
+    proposed = exchange.Proposed(combined, pending.secrets[1:])
+    derived = exchange.stretch(combined, current.terms.cost, observer)
+    return exchange.consume_grant(current.terms.scheme, proposed, derived, grant, counter, observer)
+
+
+def _begin(invitation: Invite, home: Home, observer: Observer) -> State:
+    terms = invitation.terms
+    with observer.stage(stages.KEY_GENERATION):
+        private, public = identity.generate(terms.scheme, os.urandom, observer)
+    proposed, proposal = exchange.propose(
+        terms, invitation.wrap_keys, private.fingerprint, invitation.secret, os.urandom, observer
+    )
+    request = messages.create(
+        messages.invite_mac_key(invitation.secret),
+        Header(Kind.ENROL, terms.device_id, 0),
+        join(public.encode(), proposal),
+    )
+    pending = pending_exchange(state.ENROL, request, proposed)
+    begun = State(terms, invitation.urls, invitation.ca.decode(), private, None, 0, 0, pending)
+    with home.files() as locked:
+        locked.replace({CREDENTIAL: invitation.credential.reveal()})
+        locked.save(begun.change())
+    return begun
+
+
+def _send(invitation: Invite, request: bytes, home: Home, patience: float) -> bytes:
+    transport = Transport(invitation.urls, invitation.ca.decode(), home.credential)
+    try:
+        answer = transport.exchange(request, patience)
+    finally:
+        transport.close()
+    return messages.consume_answer(messages.invite_mac_key(invitation.secret), request, answer)
+
+
+def _abandon(home: Home) -> None:
+    """Forget keys that no server holds or ever will, so that the home can take another invite."""
+    with home.files() as locked:
+        locked.remove(DEVICE, CREDENTIAL)

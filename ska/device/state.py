@@ -1,0 +1,102 @@
+"""What `device.json` holds."""
+
+from typing import NamedTuple
+
+from ska.device.home import DEVICE, FORMAT, Files, Home, Json, to_bytes, to_secret, to_text
+from ska.errors import StorageError
+from ska.protocol.calls import Chain
+from ska.protocol.identity import PrivateIdentity
+from ska.protocol.scheme import Terms
+from ska.protocol.secret import Secret
+
+ENROL = "enrol"
+
+
+class Pending(NamedTuple):
+    """A request that was saved before it was sent, and what its reply will need."""
+
+    operation: str
+    request: bytes
+    peer: str = ""
+    context: bytes = b""
+    secrets: tuple[Secret, ...] = ()
+
+
+class State(NamedTuple):
+    terms: Terms
+    urls: tuple[str, ...]
+    ca: str
+    identity: PrivateIdentity
+    chain: Chain | None
+    """None until the enrolment is settled."""
+    keyed_at: float
+    link_lifetime: int
+    pending: Pending | None
+
+    def change(self) -> dict[str, Json]:
+        chain, pending = self.chain, self.pending
+        data = {
+            "format": FORMAT,
+            "name": self.terms.name,
+            "terms": to_text(self.terms.encode()),
+            "urls": self.urls,
+            "ca": self.ca,
+            "fingerprint": to_text(self.identity.fingerprint),
+            "kem_keys": list(map(to_text, self.identity.kem_keys)),
+            "signature_keys": list(map(to_text, self.identity.signature_keys)),
+            "chain": chain and [chain.counter, to_text(chain.key), to_text(chain.mac_key)],
+            "keyed_at": self.keyed_at,
+            "link_lifetime": self.link_lifetime,
+            "pending": pending and _pending_to_json(pending),
+        }
+        return {DEVICE: data}
+
+    @classmethod
+    def from_json(cls, data: Json) -> "State":
+        chain, pending = data["chain"], data["pending"]
+        return cls(
+            Terms.decode(to_bytes(data["terms"])),
+            tuple(map(str, data["urls"])),
+            str(data["ca"]),
+            PrivateIdentity(
+                to_bytes(data["fingerprint"]),
+                tuple(map(to_secret, data["kem_keys"])),
+                tuple(map(to_secret, data["signature_keys"])),
+            ),
+            chain and Chain(int(chain[0]), to_secret(chain[1]), to_secret(chain[2])),
+            float(data["keyed_at"]),
+            int(data["link_lifetime"]),
+            pending and _pending_from_json(pending),
+        )
+
+
+def _pending_to_json(pending: Pending) -> Json:
+    return {
+        "operation": pending.operation,
+        "request": to_text(pending.request),
+        "peer": pending.peer,
+        "context": to_text(pending.context),
+        "secrets": list(map(to_text, pending.secrets)),
+    }
+
+
+def _pending_from_json(data: Json) -> Pending:
+    return Pending(
+        str(data["operation"]),
+        to_bytes(data["request"]),
+        str(data["peer"]),
+        to_bytes(data["context"]),
+        tuple(map(to_secret, data["secrets"])),
+    )
+
+
+def find(home: Home, files: Files) -> State | None:
+    return files.load(DEVICE, lambda data: State.from_json(home.check_format(data)))
+
+
+def load(home: Home) -> tuple[State, Chain]:
+    with home.files() as files:
+        state = find(home, files)
+    if state is None or state.chain is None:
+        raise StorageError(f"the device in {home.path} is gone; enrol again with a new invite")
+    return state, state.chain
