@@ -1,0 +1,56 @@
+"""The server's half of the exchange, for enrolment and rekey: steps E2 and E3."""
+
+import os
+import threading
+import time
+from contextlib import nullcontext
+
+from ska.errors import ProtocolError, Refused
+from ska.protocol import exchange
+from ska.protocol import observer as stages
+from ska.protocol.exchange import Agreement, Proposal
+from ska.protocol.links import Span
+from ska.protocol.observer import Observer
+from ska.protocol.scheme import Terms
+from ska.protocol.secret import Secret
+from ska.server import wrap_keys
+from ska.server.api import Server
+
+# Above this cost a worker derives one key at a time, which bounds its memory in a rush.
+_CHEAP_KIB = 4096
+
+
+class Granter:
+    def __init__(self, server: Server, observer: Observer) -> None:
+        self._server = server
+        self._observer = observer
+        self._costly = threading.Lock()
+
+    def grant(
+        self, terms: Terms, fingerprint: bytes, authority: Secret, encoded: bytes, counter: int
+    ) -> tuple[Agreement, bytes]:
+        """Answer an authentic proposal. This may be slow, so it runs outside any transaction."""
+        try:
+            return self._grant(terms, fingerprint, authority, encoded, counter)
+        except ProtocolError:
+            # One answer for every bad share, so that the vault is no oracle.
+            raise Refused("malformed") from None
+
+    def _grant(
+        self, terms: Terms, fingerprint: bytes, authority: Secret, encoded: bytes, counter: int
+    ) -> tuple[Agreement, bytes]:
+        scheme, server = terms.scheme, self._server
+        proposal = Proposal.decode(encoded, terms)
+        with server.store.database.reading() as cursor:
+            handles = wrap_keys.handles(cursor, terms.wrap_key_ids)
+        with self._observer.stage(stages.UNWRAP):
+            items = [(handles[kem], kem, data) for kem, data in proposal.vault_inputs(scheme)]
+            opened, root = server.vault.unwrap(items)
+            combined = exchange.combine_shares(scheme, proposal, opened, fingerprint, authority)
+        with self._costly if terms.cost.memory_kib > _CHEAP_KIB else nullcontext():
+            derived = exchange.stretch(combined, terms.cost, self._observer)
+        with self._observer.stage(stages.SYMMETRIC_KEY):
+            span = Span.starting(time.time(), server.config.link_lifetime, os.urandom)
+            return exchange.create_grant(
+                scheme, proposal, combined, derived, root, span, counter, os.urandom
+            )

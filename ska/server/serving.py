@@ -1,0 +1,126 @@
+"""`ska serve`: worker processes behind mutual TLS 1.3."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from granian import Granian
+from granian.constants import HTTPModes, Interfaces, Loops, SSLProtocols
+from granian.http import HTTP1Settings
+from granian.log import LogLevels
+
+from ska import logs
+from ska.errors import ConfigError, SkaError
+from ska.files import Locked, StrPath
+from ska.protocol.observer import Observer
+from ska.server import directory, upkeep
+from ska.server.api import Server
+from ska.server.app import App
+from ska.server.config import Address
+
+CREDENTIAL = "server.pem"
+_UPKEEP_SECONDS = 5
+_STOP_SECONDS = 10
+_BACKLOG = 4096
+_HEADER_BYTES = 16 * 1024
+
+
+def serve(
+    path: StrPath,
+    *,
+    workers: int | None = None,
+    listen: Address | None = None,
+    make_observer: Callable[[], Observer] = Observer,
+) -> None:
+    """Serve until SIGINT or SIGTERM. Each worker gets `make_observer` by pickle, and calls it."""
+    with Server.open(path) as server:
+        server.store.unlock()
+        config, path = server.config, server.path
+    address = free_address(listen or config.listen)
+    hosts = list(dict.fromkeys(each.host for each in config.addresses))
+    # Made at each start, so that it always names the configured URLs.
+    credential = directory.open_authority(path).credential("SKA key server", hosts)
+    with Locked(path) as locked:
+        locked.replace({CREDENTIAL: credential.reveal()})
+    granian = Granian(
+        "ska",
+        address=address.host,
+        port=address.port,
+        interface=Interfaces.ASGINL,
+        loop=Loops.uvloop,
+        workers=workers or config.workers,
+        http=HTTPModes.http1,
+        http1_settings=HTTP1Settings(
+            header_read_timeout=1000 * config.client_timeout, max_buffer_size=_HEADER_BYTES
+        ),
+        websockets=False,
+        backlog=_BACKLOG,
+        ssl_cert=path / CREDENTIAL,
+        ssl_key=path / CREDENTIAL,
+        ssl_ca=path / directory.CA,
+        ssl_client_verify=True,
+        ssl_protocol_min=SSLProtocols.tls13,
+        respawn_failed_workers=True,
+        workers_kill_timeout=_STOP_SECONDS,
+        log_level=LogLevels.error,
+        log_dictconfig=logs.CONFIG,
+    )
+    logs.log("starting", address=str(address), urls=config.urls, workers=granian.workers)
+    granian.serve(target_loader=partial(_start_worker, path, make_observer), wrap_loader=False)
+    logs.log("stopped")
+
+
+def free_address(wanted: Address) -> Address:
+    """Resolve an address, and check that it is free: workers share a port without a word."""
+    try:
+        found = socket.getaddrinfo(*wanted, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda each: each[0])
+        socket.create_server(address, family=family).close()
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise ConfigError(
+            f"cannot listen on {wanted}: {reason}; "
+            "stop what uses it, or give another address with --listen"
+        ) from None
+    return Address(str(address[0]), wanted.port)
+
+
+def _start_worker(path: Path, make_observer: Callable[[], Observer]) -> App:
+    threading.Thread(target=_follow_parent, daemon=True).start()
+    while True:
+        try:
+            server = Server.open(path)
+            break
+        except SkaError as error:
+            # A worker that replaces another may find the store away.
+            logs.log(str(error), logging.ERROR)
+            time.sleep(1)
+    app = App(server, make_observer())
+    threading.Thread(target=_keep_up, args=(server, app), daemon=True).start()
+    return app
+
+
+def _follow_parent() -> None:
+    """An orphaned worker would keep the port and go on serving."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _keep_up(server: Server, app: App) -> None:
+    while True:
+        app.service.throttle.forget_idle()
+        try:
+            upkeep.purge(server, int(time.time()))
+            server.store.unlock()
+            upkeep.destroy_retired_keys(server, int(time.time()))
+        except SkaError as error:
+            logs.log(str(error), logging.ERROR)
+        time.sleep(_UPKEEP_SECONDS)
