@@ -1,0 +1,74 @@
+"""The `ska` command. Start-up is most of its time, so each command's module loads on demand."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+import ska
+from ska.errors import SkaError
+
+# Each module has `NAME_options(parser)` and `NAME(args)`.
+COMMANDS = {
+    "demo": ("demo", "run the whole story on a throwaway server"),
+    "init": ("server", "make a new key server"),
+    "serve": ("server", "run the key server"),
+    "invite": ("server", "write an invite for a new device, or for many"),
+    "devices": ("server", "list the server's devices and invites"),
+    "revoke": ("server", "refuse a device, or its invite, from now on"),
+    "audit": ("server", "show the server's audit log"),
+    "schemes": ("schemes", "list the schemes and KEMs that are available, with sizes"),
+    "rotate": ("operations", "replace the server's wrap keys and storage key"),
+    "backup": ("operations", "write a backup of the server's store"),
+    "restore": ("operations", "bring the server's store back from a backup"),
+    "confirm": ("operations", "let devices back in that a restore suspended"),
+    "enroll": ("device", "enrol this device with an invite"),
+    "session": ("session", "issue a session key, or collect one by its id"),
+    "status": ("device", "show this device's state"),
+    "peers": ("device", "list this device's peers, or change a pin"),
+    "rekey": ("device", "replace this device's chain and outgoing links"),
+    "agent": ("agent", "deliver keys by ETSI 014 and SKIP, and to WireGuard"),
+    "consumer": ("agent", "write, list or revoke the certificates of the agent's consumers"),
+}
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    if not argv or argv[0] not in COMMANDS:
+        top = argparse.ArgumentParser(
+            prog="ska",
+            description="Quantum-safe symmetric key agreement. Start with `ska demo`.",
+            epilog="Exit status: 0 success, 1 refusal or failure, 2 usage.",
+        )
+        top.add_argument("--version", action="version", version=f"ska {ska.__version__}")
+        listing = top.add_subparsers(title="commands", metavar="COMMAND", required=True)
+        for name, (_, summary) in COMMANDS.items():
+            listing.add_parser(name, help=summary)
+        top.parse_args(argv)
+        top.error("the command comes first")
+    name = argv[0]
+    module_name, summary = COMMANDS[name]
+    module = importlib.import_module(f"ska.cli.{module_name}")
+    description = f"{summary[0].upper()}{summary[1:]}."
+    parser = argparse.ArgumentParser(prog=f"ska {name}", description=description)
+    getattr(module, f"{name}_options")(parser)
+    parser.set_defaults(run=getattr(module, name), usage_error=parser.error)
+    return parser.parse_args(argv[1:])
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    # httpx would import its own command line, and with it click and rich.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+    args = _parse(sys.argv[1:] if argv is None else argv)
+    try:
+        args.run(args)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (SkaError, OSError) as error:
+        print("ska:", *str(error).split(), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,60 @@
+"""The commands that run on a device."""
+
+import argparse
+
+from ska.cli import options, output
+from ska.device import Device
+
+
+def _common(parser: argparse.ArgumentParser) -> None:
+    options.add_home(parser)
+    options.add_json(parser)
+
+
+status_options = rekey_options = _common
+
+
+def enroll_options(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "If it is interrupted, run it again with the same invite."
+    parser.add_argument("invite", metavar="FILE", help="the file that `ska invite` wrote")
+    _common(parser)
+
+
+def enroll(args: argparse.Namespace) -> None:
+    with Device.enroll(args.invite, options.home(args)) as device:
+        _show_keys(device, args.json)
+
+
+def rekey(args: argparse.Namespace) -> None:
+    with Device.open(options.home(args)) as device:
+        device.rekey()
+        _show_keys(device, args.json)
+
+
+def _show_keys(device: Device, as_json: bool) -> None:
+    state = device.status()._asdict()
+    shown = {key: state[key] for key in ("name", "scheme", "fingerprint", "keyed_at")}
+    output.show(shown | {"home": device.home}, as_json)
+
+
+def status(args: argparse.Namespace) -> None:
+    with Device.open(options.home(args)) as device:
+        output.show(device.status()._asdict() | {"home": device.home}, args.json)
+
+
+def peers_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--repin",
+        nargs=2,
+        metavar=("NAME", "FINGERPRINT"),
+        help="trust the keys of NAME that have this fingerprint, from `ska status` on that device",
+    )
+    _common(parser)
+
+
+def peers(args: argparse.Namespace) -> None:
+    with Device.open(options.home(args)) as device:
+        if args.repin:
+            device.repin(*args.repin)
+        rows = [peer._asdict() for peer in device.peers()]
+    output.show_all(rows, args.json, "No peers yet. `ska session --peer NAME` links to one.")

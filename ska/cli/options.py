@@ -1,0 +1,57 @@
+"""Options that several commands share."""
+
+import argparse
+import os
+from collections.abc import Callable
+
+
+def _path(text: str) -> str:
+    # An unset shell variable must not quietly mean the default place.
+    if not text:
+        raise argparse.ArgumentTypeError("the path is empty")
+    return os.path.expanduser(text)
+
+
+def add_dir(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--dir",
+        metavar="D",
+        type=_path,
+        help="the server's directory (default: $SKA_DIR, or ska/server in your data directory)",
+    )
+
+
+def add_home(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--home",
+        metavar="H",
+        type=_path,
+        help="the device's home (default: $SKA_HOME, or ska/device in your data directory)",
+    )
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+
+
+def count(most: int) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        if not (text.strip().isdecimal() and len(text) < 20 and 1 <= int(text) <= most):
+            raise argparse.ArgumentTypeError(f"give a whole number from 1 to {most}")
+        return int(text)
+
+    return read
+
+
+def server_dir(args: argparse.Namespace) -> str:
+    return args.dir or os.environ.get("SKA_DIR") or _usual("server")
+
+
+def home(args: argparse.Namespace) -> str:
+    return args.home or os.environ.get("SKA_HOME") or _usual("device")
+
+
+def _usual(role: str) -> str:
+    import platformdirs
+
+    return os.path.join(platformdirs.user_data_dir("ska"), role)
