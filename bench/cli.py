@@ -19,6 +19,7 @@ from types import ModuleType
 from typing import NoReturn
 
 from bench.errors import BenchError
+from ska.errors import SkaError
 
 EXPERIMENTS = {
     "run": ("bench.agreement.run", "time a whole agreement, as a call and as a process"),
@@ -54,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BenchError as error:
         _complain(str(error))
         return error.exit_code
-    except OSError as error:
+    except (SkaError, OSError) as error:
         _complain(str(error))
     except KeyboardInterrupt:
         _complain("interrupted")
@@ -115,7 +116,7 @@ def _measure(experiment: ModuleType, args: argparse.Namespace) -> int:
             if args.json:
                 print(results.to_json())
             else:
-                view.print_sections(view.sections_of(results.cells))
+                view.print_sections(view.sections_for(results))
             print(f"Results ({results.status}) are in {results.path}", file=sys.stderr)
     # Some failures are a finding; a cell with nothing else is a broken run.
     for cell in results.cells:

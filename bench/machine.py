@@ -4,6 +4,9 @@ import os
 import platform
 import ssl
 import subprocess
+import sys
+import tempfile
+import time
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -12,6 +15,7 @@ from typing import Any
 import psutil
 
 PACKAGES = ("quantum-ska", "cryptography", "argon2-cffi", "pynacl", "granian", "pyopenssl", "scipy")
+CAN_CONFINE = hasattr(os, "sched_setaffinity")
 
 
 def describe() -> dict[str, Any]:
@@ -20,6 +24,7 @@ def describe() -> dict[str, Any]:
         "cores": len(usable_cores()),
         "memory_gib": round(psutil.virtual_memory().total / 2**30, 1),
         "system": platform.platform(),
+        "scratch_filesystem": _filesystem(Path(tempfile.gettempdir()).resolve()),
         "load_average": round(os.getloadavg()[0], 2),
         "commit": _commit(),
         "versions": _versions(),
@@ -27,9 +32,23 @@ def describe() -> dict[str, Any]:
 
 
 def usable_cores() -> list[int]:
-    if hasattr(os, "sched_getaffinity"):
+    if CAN_CONFINE:
         return sorted(os.sched_getaffinity(0))
     return list(range(os.cpu_count() or 1))
+
+
+def cpu_seconds(process: psutil.Process) -> float:
+    """The CPU time of all the threads of another process."""
+    if sys.platform == "linux":
+        # The id that clock_getcpuclockid(3) gives. It counts nanoseconds, and /proc only 10 ms.
+        return time.clock_gettime(~process.pid << 3 | 2)
+    return sum(process.cpu_times()[:2])
+
+
+def _filesystem(path: Path) -> str | None:
+    """Durable writes are part of an agreement, and cost nothing on tmpfs."""
+    mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    return next((mounts[each] for each in (path, *path.parents) if each in mounts), None)
 
 
 def _cpu_model() -> str:

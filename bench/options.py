@@ -12,6 +12,11 @@ T = TypeVar("T")
 N = TypeVar("N", int, float)
 
 SCHEMES = ("classic", "quantum", "hybrid")
+DEFAULT_SCHEMES = list(SCHEMES)
+
+
+def scheme_order(name: str) -> int:
+    return (*SCHEMES, name).index(name)
 
 
 def number(kind: type[N], low: float, high: float) -> Callable[[str], N]:
@@ -60,8 +65,8 @@ def add_server(parser: argparse.ArgumentParser, profile: str = "default") -> Non
     """Add `--scheme` (a list), `--profile` and `--kms`, which shape the throwaway server."""
     parser.add_argument(
         "--scheme",
-        type=list_of(one_of(SCHEMES)),
-        default=list(SCHEMES),
+        type=list_of(one_of([*SCHEMES, "diverse"])),
+        default=DEFAULT_SCHEMES,
         metavar="LIST",
         help=f"schemes to measure (default: {','.join(SCHEMES)})",
     )

@@ -8,7 +8,9 @@ import numpy as np
 from bench.stats import Estimate
 
 if TYPE_CHECKING:
+    from matplotlib.artist import Artist
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 PALETTE = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#555555", "#B8AC1A")
@@ -89,3 +91,31 @@ def distributions(axes: "Axes", samples: Mapping[str, Sequence[float]], xlabel: 
     axes.set(xlabel=xlabel, ylabel="Share of runs")
     if any(samples.values()):
         axes.legend(loc="lower right")
+
+
+def logarithmic(axes: "Axes") -> None:
+    """A logarithmic y axis that starts at a power of ten and has plain numbers."""
+    axes.set_yscale("log")
+    axes.set_ylim(bottom=10 ** np.floor(np.log10(axes.get_ylim()[0])))
+    axes.yaxis.set_major_formatter("{x:,g}")
+    axes.yaxis.set_minor_formatter("")
+
+
+def grid(figure: "Figure", count: int, across: int = 4) -> list["Axes"]:
+    across = max(1, min(across, count))
+    rows = max(1, -(-count // across))
+    figure.set_figheight(1 + 1.9 * rows)
+    return [figure.add_subplot(rows, across, index + 1) for index in range(count)]
+
+
+def share_legend(figure: "Figure") -> None:
+    """Replace the panels' legends with one above them all."""
+    entries: dict[str, Artist] = {}
+    for axes in figure.axes:
+        handles, labels = axes.get_legend_handles_labels()
+        entries.update(zip(labels, handles, strict=True))
+        if legend := axes.get_legend():
+            legend.remove()
+    if entries:
+        handles, labels = list(entries.values()), list(entries)
+        figure.legend(handles, labels, loc="outside upper center", ncols=len(entries))

@@ -66,7 +66,7 @@ def main(args: argparse.Namespace) -> None:
     if args.samples_csv:
         _write(args.samples_csv, _csv([row for cell in cells for row in _samples(cell)]))
     if page or args.png or args.svg:
-        parts = [(run, view.sections_of(run.cells)) for run in runs]
+        parts = [(run, view.sections_for(run)) for run in runs]
         if page:
             _write(page, _html(parts))
         for kind in ("png", "svg"):
@@ -75,7 +75,7 @@ def main(args: argparse.Namespace) -> None:
 
 
 def summary(cell: Cell) -> dict[str, Any]:
-    figures = {}
+    figures: dict[str, float] = {}
     for name, estimate in (("median", stats.median), ("mean", stats.mean), ("p95", stats.p95)):
         keys = f"{name}_ms", f"{name}_low_ms", f"{name}_high_ms"
         figures |= dict(zip(keys, estimate(cell.samples_ms), strict=True))
@@ -92,7 +92,8 @@ def summary(cell: Cell) -> dict[str, Any]:
 
 def _samples(cell: Cell) -> Iterator[dict[str, Any]]:
     identity = {"experiment": cell.experiment, **cell.params}
-    measures = {"elapsed_ms": cell.samples_ms, **cell.series, "failure": cell.errors}
+    measures: dict[str, Sequence[object]] = {"elapsed_ms": cell.samples_ms, **cell.series}
+    measures["failure"] = cell.errors
     for name, values in measures.items():
         for index, value in enumerate(values):
             yield {**identity, "measure": name, "index": index, "value": value}
@@ -116,7 +117,8 @@ def render(plot: view.Plot, kind: str) -> bytes:
     image = io.BytesIO()
     with matplotlib.style.context(["default", STYLE]):
         figure = Figure(layout="constrained")
-        plot.draw(figure)
+        if isinstance(drawn := plot.draw(figure), Figure):
+            figure = drawn
         figure.savefig(image, format=kind, metadata={"Date": None} if kind == "svg" else None)
     return image.getvalue()
 

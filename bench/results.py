@@ -33,11 +33,16 @@ class Cell:
 
     def add(self, elapsed_ms: float, **measures: float) -> None:
         self.samples_ms.append(round(elapsed_ms, 6))
+        self.record(**measures)
+
+    def record(self, **measures: float) -> None:
         for name, value in measures.items():
             self.series.setdefault(name, []).append(round(value, 6))
 
-    def fail(self, reason: str) -> None:
+    def fail(self, reason: str, after_ms: float | None = None) -> None:
         self.errors.append(reason)
+        if after_ms is not None:
+            self.record(failed_after_ms=after_ms)
 
     @property
     def failures(self) -> int:
@@ -90,6 +95,8 @@ class Results:
     started_at: str
     status: str = "incomplete"
     _cells: list[Cell] = field(default_factory=list)
+    extras: dict[str, Any] = field(default_factory=dict)
+    """Findings that are not timings, such as entropy scores."""
 
     @classmethod
     def start(cls, args: argparse.Namespace) -> Self:
@@ -119,6 +126,7 @@ class Results:
             "machine": self.machine,
             "settings": self.settings,
             "results": [cell.to_entry() for cell in self.cells],
+            "extras": self.extras,
         }
         return json.dumps(document, default=str)
 
@@ -152,6 +160,7 @@ class Results:
                 str(document["started_at"]),
                 str(document["status"]),
                 [Cell.from_entry(entry) for entry in document["results"]],
+                dict(document.get("extras", {})),
             )
         except OSError as error:
             raise UsageError(f"cannot read {path}: {error.strerror}") from None

@@ -15,7 +15,7 @@ import rich.table
 from bench import stats
 from bench.cli import EXPERIMENTS
 from bench.errors import UsageError
-from bench.results import Cell
+from bench.results import Cell, Results
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -41,6 +41,7 @@ class Plot:
     """The stem of the image's file name."""
     caption: str
     draw: Callable[["Figure"], object]
+    """Draws on the figure that it is given, or returns one of its own."""
 
 
 @dataclass
@@ -92,6 +93,15 @@ def group(cells: Iterable[Cell], key: Callable[[Cell], K]) -> dict[K, list[Cell]
     for cell in cells:
         groups.setdefault(key(cell), []).append(cell)
     return groups
+
+
+def sections_for(results: Results) -> list[Section]:
+    """A command that runs several experiments may put an `overview` before their sections."""
+    overview: list[Section] = []
+    if results.command in EXPERIMENTS:
+        module = importlib.import_module(EXPERIMENTS[results.command][0])
+        overview = module.overview(results) if hasattr(module, "overview") else []
+    return overview + sections_of(results.cells)
 
 
 def sections_of(cells: Sequence[Cell]) -> list[Section]:

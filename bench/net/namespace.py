@@ -42,15 +42,20 @@ def _returning() -> Iterator[None]:
 
 
 class Namespace:
-    """An empty network stack with its loopback interface up."""
+    """A new network stack with its loopback interface up, or else the one at `existing`."""
 
-    def __init__(self) -> None:
+    CURRENT = _CURRENT
+
+    def __init__(self, existing: str | None = None) -> None:
+        if existing:
+            self._handle = open(existing, "rb")  # noqa: SIM115 - held until close()
+            return
         if sys.platform != "linux":
             raise Unavailable("network emulation needs Linux, for its network namespaces")
         try:
             with _returning():
                 _libc("unshare", _CLONE_NEWNET)
-                self._handle = open(_CURRENT, "rb")  # noqa: SIM115 - held until close()
+                self._handle = open(_CURRENT, "rb")  # noqa: SIM115
         except OSError as error:
             raise Unavailable(
                 f"cannot create a network namespace ({error.strerror}). Emulation needs "

@@ -39,12 +39,12 @@ echo o > /proc/sysrq-trigger
 sleep 10
 """)
     init.chmod(0o755)
-    boot = "mem=256M rootfstype=hostfs rootflags=/ ro quiet con=null con0=null,fd:1".split()
+    boot = "mem=256M rootfstype=hostfs rootflags=/ ro quiet con=null con0=null,fd:1"
     log = folder / "console"
     with log.open("w") as console:
         # It signals its whole process group when it halts.
         guest = subprocess.Popen(
-            ["nice", "-n", "-15", "linux.uml", *boot, f"uml_dir={folder}", f"init={init}"],
+            ["nice", "-n", "-15", "linux.uml", *boot.split(), f"uml_dir={folder}", f"init={init}"],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=console,

@@ -1,0 +1,148 @@
+"""Tables and plots of `bench multiuser`."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from bench import plots, stats, view
+from bench.agreement import columns
+from bench.net import Conditions
+from bench.results import Cell
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+ALL_DONE = "all_done_ms"
+MODES = {
+    "threads": "Users are threads, spread over one warm process per core.",
+    "processes": "Each user is a new process, released before it imports SKA.",
+}
+
+
+def sections(cells: Sequence[Cell]) -> list[view.Section]:
+    by_link = view.group(cells, lambda cell: Conditions.from_params(cell.params))
+    return [_section(link, own) for link, own in by_link.items()]
+
+
+def _section(link: Conditions, cells: Sequence[Cell]) -> view.Section:
+    stages = columns.stages_in(cells)
+    rounds, users, by_stage = [], [], []
+    for cell in cells:
+        names = str(cell.params["cpus"]), str(cell.params["users"]), columns.scheme(cell)
+        all_done = columns.samples(cell, ALL_DONE)
+        rounds.append(
+            [
+                *names,
+                str(len(all_done)),
+                str(cell.failures),
+                view.interval(stats.median(all_done)),
+                view.typical(cell, "throughput_per_s"),
+                columns.overhead(cell, cells, ALL_DONE)[1],
+            ]
+        )
+        quantiles = [stats.quantile(cell.samples_ms, q).value for q in (0.5, 0.95, 0.99, 1 - 1e-12)]
+        mean = stats.mean(cell.samples_ms).value
+        users.append([*names, *map(view.figure, [mean, *quantiles]), *columns.cpu(cell)])
+        by_stage.append([*names, *(view.typical(cell, name) for name in stages.values())])
+    keys = "Cores", "Users", "Scheme"
+    whole = "Runs", "Failed", "Median ms [95% CI]", "Enrolments/s", columns.OVERHEAD_HEADERS[1]
+    each = "Mean ms", "Median ms", "p95 ms", "p99 ms", "Max ms", *columns.CPU_HEADERS
+    tables = [
+        view.Table("Until all finish", [*keys, *whole], rounds, 3),
+        view.Table("Each user", [*keys, *each], users, 3),
+        view.Table("Median of each stage, ms", [*keys, *stages], by_stage, 3),
+    ]
+    by_cores = view.group(cells, lambda cell: int(cell.params["cpus"]))
+    figures = [
+        view.Plot(f"{name}-{cores}-cores", f"{caption}, on {cores} core(s).", partial(draw, own))
+        for cores, own in by_cores.items()
+        for name, caption, draw in (
+            ("multiuser", "Time until all finish, and each user's in the largest crowd", _draw),
+            ("multiuser-stages", "Median time of each stage in ms, against users", _draw_stages),
+        )
+    ]
+    if len(by_cores) > 1:
+        tables.append(_scaling(cells))
+        caption = "Time until all finish in the largest crowd, by cores."
+        figures.append(view.Plot("multiuser-scaling", caption, partial(_draw_scaling, cells)))
+    method = (
+        f"{MODES[cells[0].params['mode']]} Each has its own invite, home and connection, and its "
+        "time runs from the common release. Stages include waits for a core. Session keys are "
+        f"taken and checked after all have finished. {columns.setting(cells)}"
+    )
+    title = "Concurrent users" + (f": {link}" if "emulator" in cells[0].info else "")
+    return view.Section(title, method, tables, figures, _notes(cells))
+
+
+def _notes(cells: Sequence[Cell]) -> list[str]:
+    notes = []
+    if emulator := cells[0].info.get("emulator"):
+        checked = view.figure(cells[0].info["measured_rtt_ms"])
+        notes.append(f"Emulator: {emulator}, with a checked round trip of {checked} ms.")
+    if bound := [cell for cell in cells if cell.info.get("generator_bound")]:
+        counts = ", ".join(map(str, sorted({cell.params["users"] for cell in bound})))
+        notes.append(
+            f"The load generator is the bottleneck in {len(bound)} of {len(cells)} cells (users: "
+            f"{counts}): the cores were busy, mostly with the users' own work. The server can do "
+            "more; to find how much, run it on a machine of its own and pass --invites."
+        )
+    return notes
+
+
+def gain(cell: Cell, cells: Sequence[Cell]) -> stats.Estimate | None:
+    """The change in time until all finish, in per cent, from the fewest cores measured."""
+    fewest = cell.params | {"cpus": min(other.params["cpus"] for other in cells)}
+    base = next((other for other in cells if other.params == fewest), cell)
+    if base is cell:
+        return None
+    return stats.overhead(columns.samples(cell, ALL_DONE), columns.samples(base, ALL_DONE))[1]
+
+
+def _scaling(cells: Sequence[Cell]) -> view.Table:
+    rows = [
+        [
+            *(str(cell.params[n]) for n in ("cpus", "users", "scheme")),
+            view.interval(change, signed=True),
+        ]
+        for cell in cells
+        if (change := gain(cell, cells))
+    ]
+    headers = "Cores", "Users", "Scheme", "Change in time until all finish, % [95% CI]"
+    fewest = min(cell.params["cpus"] for cell in cells)
+    return view.Table(f"CPU scaling, against {fewest} core(s)", headers, rows, 3)
+
+
+def _largest(cells: Sequence[Cell]) -> list[Cell]:
+    most = max(cell.params["users"] for cell in cells)
+    return [cell for cell in cells if cell.params["users"] == most]
+
+
+def _users(cell: Cell) -> float:
+    return float(cell.params["users"])
+
+
+def _draw(cells: Sequence[Cell], figure: "Figure") -> None:
+    left, right = figure.subplots(1, 2)
+    by_users = columns.medians(cells, lambda cell: str(cell.params["users"]), ALL_DONE)
+    plots.bars(left, by_users, "Until all finish, ms")
+    left.set_xlabel("Users")
+    largest = _largest(cells)
+    samples = {columns.scheme(cell): cell.samples_ms for cell in largest}
+    plots.distributions(right, samples, f"Time of each of {largest[0].params['users']} users, ms")
+    plots.share_legend(figure)
+
+
+def _draw_stages(cells: Sequence[Cell], figure: "Figure") -> None:
+    stages = columns.stages_in(cells)
+    panels = plots.grid(figure, len(stages), across=3)
+    for axes, (label, name) in zip(panels, stages.items(), strict=True):
+        plots.lines(axes, columns.medians(cells, _users, name), "", "")
+        axes.set(title=label, ylim=(0, None), xticks=sorted(set(map(_users, cells))))
+    plots.share_legend(figure)
+
+
+def _draw_scaling(cells: Sequence[Cell], figure: "Figure") -> None:
+    axes = figure.subplots()
+    by_cores = columns.medians(_largest(cells), lambda cell: str(cell.params["cpus"]), ALL_DONE)
+    plots.bars(axes, by_cores, "Until all finish, ms")
+    axes.set_xlabel("Cores")
