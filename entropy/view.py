@@ -1,0 +1,160 @@
+"""The tables of a report, built from its JSON, for both the terminal and the page."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from entropy.sp800_90b import TITLES
+
+Json = dict[str, Any]
+
+_FORMATS = {"raw": "raw bytes", "bits": "text of 0s and 1s", "pem": "PEM", "json": "JSON"}
+LENGTH_EFFECT = (
+    "Shannon entropy rises with length: ideal data scores 4.88 at 32 bytes and 7.84 at 1,184. "
+    "Post-quantum material scores higher because it is longer, not because it is more random. "
+    "Compare each score with the ideal beside it."
+)
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    headers: list[str]
+    align: str  # "<" or ">" for each column.
+    rows: list[list[str]]
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    summary: str
+    verdict: str
+    reason: str
+    tables: list[Table]
+    notes: list[str] = field(default_factory=list)
+
+
+def printable(name: str) -> str:
+    """Keep control codes and undecodable bytes in a file's name from reaching the screen."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name)
+
+
+def of_input(scored: Json) -> Section:
+    """Lay out the scores of one file, or of the pool of session keys."""
+    form = _FORMATS.get(scored["format"], scored["format"])
+    summary = f"{_count(scored['bytes'], 'byte')}, read as {form}"
+    if keys := scored["keys"]:
+        summary += f", in {keys['count']:,} keys"
+    ran = len(scored["tests"]) - len(scored["skipped"])
+    reason = f"{len(scored['failed'])} of {ran} tests failed"
+    if scored["failed"]:
+        reason += f" ({', '.join(scored['failed'])})"
+    if scored["skipped"]:
+        reason += f"; {len(scored['skipped'])} skipped"
+    tables = [_figures(scored), _estimates(scored["sp800_90b"]), _tests(scored)]
+    tables = [table for table in tables if table.rows]
+    title = printable(scored["name"])
+    return Section(title, summary, scored["verdict"], reason, tables, list(scored["notes"]))
+
+
+def of_agreements(scores: Json) -> Section:
+    """Lay out the material of all schemes."""
+    headers = ["Material", "Bytes", "Keys", "Shannon", "Ideal", "Min-ent.", "Ideal", "Verdict"]
+    tables = [
+        Table(
+            f"Scheme {scheme}, in bits per byte",
+            headers,
+            "<>>>>>><",
+            [_material(row) for row in scores["materials"] if row["scheme"] == scheme],
+        )
+        for scheme in scores["schemes"]
+    ]
+    notes = [
+        LENGTH_EFFECT,
+        "Shannon is the mean over single keys. Min-entropy (SP 800-90B) and the verdict are of "
+        "a row's keys joined, and the ideal min-entropy is that of random bytes of that length.",
+        "* has a known structure, such as coefficients modulo 3329 or fixed bits. It can score "
+        "below the ideal; the verdict tests what is left when the structure is removed.",
+    ]
+    if any(row["verdict"] == "inconclusive" for row in scores["materials"]):
+        notes.append("Inconclusive rows showed no fault, in too few bytes to pass; raise --runs.")
+    failed = [f"{r['scheme']} {r['name']}" for r in scores["materials"] if r["verdict"] == "fail"]
+    if scores["pool"]["verdict"] == "fail":
+        failed.append("the pool of session keys")
+    reason = f"faults in {', '.join(failed)}" if failed else "no material shows a fault"
+    summary = f"{_count(scores['runs'], 'real agreement')} per scheme, on throwaway keys"
+    return Section("Key agreements", summary, scores["verdict"], reason, tables, notes)
+
+
+def _material(row: Json) -> list[str]:
+    scores = ("shannon", "ideal_shannon", "min_entropy", "ideal_min_entropy")
+    return [
+        row["name"] + "*" * bool(row["structure"]),
+        f"{row['bytes']:,}",
+        f"{row['count']:,}",
+        *(f"{row[name]:.{3 if 'shannon' in name else 2}f}" for name in scores),
+        row["verdict"],
+    ]
+
+
+def _figures(scored: Json) -> Table:
+    ent, found = scored["ent"], scored["sp800_90b"]
+    limit = "constant data"
+    if found["limited_by"]:
+        view = "bits" if found["limited_on"] == "bitstring" else "bytes"
+        limit = f"{TITLES[found['limited_by']]}, on {view}"
+    ideal = "about 7.2 to 7.4" if scored["bytes"] >= 1_000_000 else "well below 8"
+    if "ideal_min_entropy" in scored:
+        ideal = f"about {scored['ideal_min_entropy']:.2f}"
+    rows = [
+        ["Shannon entropy, bits per byte", _fixed(ent["entropy"]), _fixed(scored["ideal_shannon"])],
+        ["Min-entropy, bits per byte", _fixed(scored["min_entropy"]), ideal],
+        ["  limited by", limit, ""],
+        ["χ²", f"{ent['chi_square']:.2f}", "255"],
+        ["Mean", f"{ent['mean']:.4f}", "127.5"],
+        ["Monte Carlo π", _fixed(ent["monte_carlo_pi"]), "3.141593"],
+        ["Serial correlation", _fixed(ent["serial_correlation"]), "0"],
+    ]
+    return Table("Scores", ["Figure", "This data", "Ideal, at this length"], "<>>", rows)
+
+
+def _estimates(found: Json) -> Table:
+    def cell(view: str, name: str, scale: int) -> str:
+        return _fixed(found[view][name]["entropy"] * scale) if name in found[view] else "-"
+
+    rows = [
+        [title, cell("literal", name, 1), cell("bitstring", name, found["width"])]
+        for name, title in TITLES.items()
+        if found["limited_by"]
+    ]
+    for row in rows:
+        row.append("skipped: too little data" if row[1:] == ["-", "-"] else "")
+        if row[0] == TITLES[found["limited_by"]]:
+            row[-1] = "the least"
+    headers = ["Estimator", "On bytes", f"On bits × {found['width']}", ""]
+    return Table("SP 800-90B min-entropy, in bits per byte", headers, "<>><", rows)
+
+
+def _tests(scored: Json) -> Table:
+    rows = []
+    for test in scored["tests"]:
+        p_values, detail = test["p_values"], test["detail"]
+        if len(p_values) > 1:
+            detail = f"least p of {len(p_values)}"
+        p = _probability(min(p_values)) if p_values else ""
+        rows.append([test["name"], p, _probability(test["chance"]), test["outcome"], detail])
+    title = f"Tests: one fails if the chance of its result is below {scored['threshold']:.1g}"
+    return Table(title, ["Test", "p-value", "Chance ≤", "Result", ""], "<>><<", rows)
+
+
+def _probability(value: float | None) -> str:
+    if value is None:
+        return ""
+    return _fixed(value) if value >= 1e-4 else f"{value:.1e}" if value >= 1e-99 else "<1e-99"
+
+
+def _fixed(value: float | None) -> str:
+    return "undefined" if value is None else f"{value:.6f}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
