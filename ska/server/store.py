@@ -165,6 +165,10 @@ class Records:
 
     def audit_repeatable(self, now: int, event: str, device: str, detail: str = "") -> None:
         """Count what a device can cause at will in one row an hour, so that it cannot flood."""
+        # On PostgreSQL even an insert that conflicts uses up an id, and the log is trimmed by id.
+        repeat = "UPDATE audit SET times = times + 1 WHERE device = ? AND event = ? AND hour = ?"
+        if self.cursor.execute(repeat, device, event, now // 3600):
+            return
         self.cursor.execute(
             "INSERT INTO audit (at, event, device, detail, hour, times) VALUES (?, ?, ?, ?, ?, 1)"
             " ON CONFLICT (device, event, hour) WHERE hour IS NOT NULL"
