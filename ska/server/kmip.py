@@ -1,0 +1,174 @@
+"""KMIP 2.1 as Cosmian takes it: batches of JSON nodes, over kept HTTPS connections."""
+
+import json
+import ssl
+from collections.abc import Sequence
+from http.client import HTTPException, HTTPSConnection
+from typing import Any, NamedTuple
+
+from ska.errors import ConfigError
+from ska.server.kms_config import KmsConfig
+from ska.server.pool import Pool
+from ska.server.vault import VaultUnavailable
+
+PATH = "/kmip/2_1"
+MAX_RESPONSE_BYTES = 1024 * 1024
+
+Node = dict[str, Any]
+
+_TYPES = {bool: "Boolean", int: "Integer", str: "TextString"}
+
+
+def field(tag: str, value: bool | int | str | bytes) -> Node:
+    if isinstance(value, bytes):
+        return typed(tag, "ByteString", value.hex())
+    return typed(tag, _TYPES[type(value)], value)
+
+
+def enum(tag: str, name: str) -> Node:
+    return typed(tag, "Enumeration", name)
+
+
+def typed(tag: str, kind: str, value: object) -> Node:
+    return {"tag": tag, "type": kind, "value": value}
+
+
+def structure(tag: str, *children: Node) -> Node:
+    return typed(tag, "Structure", children)
+
+
+def operation(name: str, *payload: Node) -> Node:
+    return structure("BatchItem", enum("Operation", name), structure("RequestPayload", *payload))
+
+
+class Result(NamedTuple):
+    """The answer to one operation of a batch. It may hold secrets."""
+
+    item: dict[str, Any]
+
+    def __repr__(self) -> str:
+        return "<KMIP result>"
+
+    @property
+    def reason(self) -> str | None:
+        """Why the operation failed, or None if it did not."""
+        if self.item.get("ResultStatus") == "Success":
+            return None
+        return str(self.item.get("ResultReason", "no reason given"))
+
+    @property
+    def message(self) -> str:
+        return " ".join(str(self.item.get("ResultMessage", "")).split())[:200]
+
+    def check(self) -> "Result":
+        if self.reason:
+            raise VaultUnavailable(
+                f"the KMS failed {self.item.get('Operation', 'an operation')} ({self.reason}: "
+                f"{self.message}); see its log, and check that our user may use SKA's keys"
+            )
+        return self
+
+    def bytes(self, *path: str) -> bytes:
+        value = self.check().item.get("ResponsePayload")
+        try:
+            for tag in path:
+                value = _children(value)[tag]
+            return bytes.fromhex(value)  # type: ignore[arg-type]
+        except (LookupError, TypeError, ValueError):
+            raise garbled() from None
+
+
+def garbled() -> VaultUnavailable:
+    return VaultUnavailable(
+        "the KMS's answer is not the KMIP expected; check that its URL names Cosmian KMS 5.28"
+    )
+
+
+class _Connection(HTTPSConnection):
+    """The standard library's client: httpx's overhead would be as long as the KMS's work."""
+
+    def __init__(self, settings: KmsConfig) -> None:
+        self.headers = {"Content-Type": b"application/json"}
+        if token := settings.token():
+            self.headers["Authorization"] = b"Bearer " + token.reveal()
+        super().__init__(*settings.address, timeout=settings.timeout, context=settings.tls())
+
+    def fileno(self) -> int:
+        return self.sock.fileno()
+
+    def post(self, body: bytes) -> tuple[int, bytes]:
+        keep = False
+        try:
+            self.request("POST", PATH, body, self.headers)
+            with self.getresponse() as response:
+                answer = response.read(MAX_RESPONSE_BYTES)
+                keep = response.status == 200 and response.isclosed()
+                return response.status, answer
+        finally:
+            if not keep:
+                self.close()
+
+
+class Client:
+    """Thread-safe and blocking. Any failure of the KMS raises `VaultUnavailable`."""
+
+    def __init__(self, settings: KmsConfig) -> None:
+        self._settings = settings
+        self._pool = Pool(lambda: _Connection(settings), lambda used: used.sock is not None)
+
+    def batch(self, operations: Sequence[Node]) -> list[Result]:
+        """Send one request. Operations fail one by one, so each result must be checked."""
+        version = field("ProtocolVersionMajor", 2), field("ProtocolVersionMinor", 1)
+        header = structure("ProtocolVersion", *version), field("BatchCount", len(operations))
+        message = structure("RequestMessage", structure("RequestHeader", *header), *operations)
+        answer = self._post(json.dumps(message, separators=(",", ":")).encode())
+        try:
+            items = [node for node in json.loads(answer)["value"] if node["tag"] == "BatchItem"]
+            results = [Result(_children(item["value"])) for item in items]
+        except (LookupError, TypeError, ValueError, RecursionError):
+            raise garbled() from None
+        if len(results) != len(operations):
+            for result in results:
+                result.check()
+            raise garbled()
+        return results
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _post(self, body: bytes) -> bytes:
+        try:
+            with self._pool.connection() as connection:
+                status, answer = connection.post(body)
+        except ConfigError as error:
+            raise VaultUnavailable(str(error)) from None
+        except (OSError, HTTPException) as error:
+            problem = self._explain(error)
+        else:
+            if status == 200:
+                return answer
+            # The body is not quoted, as it may quote the request.
+            problem = f"answered with HTTP status {status}; see its log"
+            if status in (401, 403):
+                problem = f"refuses us (HTTP status {status}); check the certificate or API token"
+        raise VaultUnavailable(f"the KMS at https://{self._settings.address} {problem}")
+
+    def _explain(self, error: Exception) -> str:
+        if isinstance(error, TimeoutError):
+            seconds = self._settings.timeout
+            return (
+                f"did not answer in {seconds:g} s; check its load, or raise `timeout` in its file"
+            )
+        if isinstance(error, ssl.SSLCertVerificationError):
+            return f"has an untrusted certificate ({error.verify_message}); check `ca` and `url`"
+        if isinstance(error, ssl.SSLError | ConnectionResetError | BrokenPipeError):
+            return (
+                f"broke off the connection ({getattr(error, 'reason', None) or 'reset'}); "
+                "check that it speaks TLS 1.3 and accepts our certificate"
+            )
+        cause = getattr(error, "strerror", None) or type(error).__name__
+        return f"is out of reach ({cause}); check that it is running"
+
+
+def _children(nodes: Any) -> dict[str, Any]:
+    return {node["tag"]: node["value"] for node in nodes}
