@@ -34,6 +34,12 @@ def _ml_kem_public_key(key: bytes) -> bytes:
     return key[-32:] + bytes(coefficients[coefficients != _Q - 1].astype(np.uint8))
 
 
+def _ml_dsa_public_key(key: bytes) -> bytes:
+    # Rounding makes 0 and 1023 half as likely as the other values of t1.
+    values = _unpack(key[32:], 10)
+    return key[:32] + bytes(values[(values > 0) & (values <= 768)].astype(np.uint8))
+
+
 def ml_kem_ciphertext(rank: int) -> Structure:
     """Return the structure of bytes that start with an ML-KEM ciphertext of module rank k."""
     u_width, v_width = (11, 5) if rank == 4 else (10, 4)
@@ -61,6 +67,9 @@ def _inner_halves(pair: bytes) -> bytes:
 ML_KEM_PUBLIC_KEY = Structure(
     "the seed and the low byte of each coefficient modulo 3329", _ml_kem_public_key
 )
+ML_DSA_PUBLIC_KEY = Structure(
+    "the seed and the low byte of the equally likely coefficients", _ml_dsa_public_key
+)
 # This also fits a sealed box, which starts with a public key.
 X25519_PUBLIC_KEY = Structure(
     "all but the byte that holds the point's fixed top bit", lambda key: key[:31] + key[32:]
@@ -74,6 +83,8 @@ def of_key(kind: str) -> Structure | None:
     """Return the structure of a raw key, given a name such as `X25519PublicKey`."""
     if kind.startswith("MLKEM") and kind.endswith("PublicKey"):
         return ML_KEM_PUBLIC_KEY
+    if kind.startswith("MLDSA") and kind.endswith("PublicKey"):
+        return ML_DSA_PUBLIC_KEY
     return {
         "X25519PublicKey": X25519_PUBLIC_KEY,
         "X25519PrivateKey": LARGE_INTEGER,

@@ -8,7 +8,8 @@ from entropy.sp800_90b import TITLES
 Json = dict[str, Any]
 
 _FORMATS = {"raw": "raw bytes", "bits": "text of 0s and 1s", "pem": "PEM", "json": "JSON"}
-LENGTH_EFFECT = (
+UNMODELLED = "not modelled"
+_LENGTH_EFFECT = (
     "Shannon entropy rises with length: ideal data scores 4.88 at 32 bytes and 7.84 at 1,184. "
     "Post-quantum material scores higher because it is longer, not because it is more random. "
     "Compare each score with the ideal beside it."
@@ -58,7 +59,7 @@ def of_input(scored: Json) -> Section:
 
 def of_agreements(scores: Json) -> Section:
     """Lay out the material of all schemes."""
-    headers = ["Material", "Bytes", "Keys", "Shannon", "Ideal", "Min-ent.", "Ideal", "Verdict"]
+    headers = ["Material", "Bytes", "Keys", "Shannon", "Ideal", "Min-ent.", "Ideal", "Fault"]
     tables = [
         Table(
             f"Scheme {scheme}, in bits per byte",
@@ -69,14 +70,14 @@ def of_agreements(scores: Json) -> Section:
         for scheme in scores["schemes"]
     ]
     notes = [
-        LENGTH_EFFECT,
-        "Shannon is the mean over single keys. Min-entropy (SP 800-90B) and the verdict are of "
-        "a row's keys joined, and the ideal min-entropy is that of random bytes of that length.",
+        _LENGTH_EFFECT,
+        "Shannon is the mean over single keys. Min-entropy (SP 800-90B) is of a row's keys "
+        "joined; on so little data it swings by a bit or so between runs, for ideal data too.",
         "* has a known structure, such as coefficients modulo 3329 or fixed bits. It can score "
-        "below the ideal; the verdict tests what is left when the structure is removed.",
+        "below the ideal; the tests see what is left when the structure is removed.",
     ]
-    if any(row["verdict"] == "inconclusive" for row in scores["materials"]):
-        notes.append("Inconclusive rows showed no fault, in too few bytes to pass; raise --runs.")
+    if any(row["structure"] == UNMODELLED for row in scores["materials"]):
+        notes.append("Material from liboqs is tested only for duplicates.")
     failed = [f"{r['scheme']} {r['name']}" for r in scores["materials"] if r["verdict"] == "fail"]
     if scores["pool"]["verdict"] == "fail":
         failed.append("the pool of session keys")
@@ -92,7 +93,7 @@ def _material(row: Json) -> list[str]:
         f"{row['bytes']:,}",
         f"{row['count']:,}",
         *(f"{row[name]:.{3 if 'shannon' in name else 2}f}" for name in scores),
-        row["verdict"],
+        ", ".join(row["failed"]) or "none",
     ]
 
 
@@ -102,9 +103,7 @@ def _figures(scored: Json) -> Table:
     if found["limited_by"]:
         view = "bits" if found["limited_on"] == "bitstring" else "bytes"
         limit = f"{TITLES[found['limited_by']]}, on {view}"
-    ideal = "about 7.2 to 7.4" if scored["bytes"] >= 1_000_000 else "well below 8"
-    if "ideal_min_entropy" in scored:
-        ideal = f"about {scored['ideal_min_entropy']:.2f}"
+    ideal = "mostly 7.2 to 7.5" if scored["bytes"] >= 1_000_000 else "well below 8"
     rows = [
         ["Shannon entropy, bits per byte", _fixed(ent["entropy"]), _fixed(scored["ideal_shannon"])],
         ["Min-entropy, bits per byte", _fixed(scored["min_entropy"]), ideal],

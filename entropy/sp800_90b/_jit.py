@@ -29,7 +29,7 @@ class Kernel(Generic[P, R]):
 
     def for_bits(self, bits: int) -> Callable[P, R]:
         """Return the quicker form of the function for an input of this many bits."""
-        if bits <= INTERPRET_UP_TO_BITS:
+        if self._compiled is None and bits <= INTERPRET_UP_TO_BITS:
             return self._interpret
         with _lock:
             if self._compiled is None:

@@ -23,7 +23,10 @@ def repetitive(draw):
 @pytest.fixture(params=["interpreted", "compiled"], scope="module")
 def either_form(request):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_jit, "INTERPRET_UP_TO_BITS", 0 if request.param == "compiled" else math.inf)
+        if request.param == "compiled":
+            patch.setattr(_jit, "INTERPRET_UP_TO_BITS", 0)
+        else:
+            patch.setattr(_jit.Kernel, "for_bits", lambda kernel, bits: kernel._interpret)
         yield
 
 
