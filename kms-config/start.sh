@@ -69,7 +69,8 @@ if [[ ! -e client.pem ]]; then
         -addext keyUsage=critical,keyCertSign
     certificate server localhost -CA ca.pem -CAkey ca.key -addext extendedKeyUsage=serverAuth \
         -addext subjectAltName=IP:127.0.0.1,DNS:localhost
-    # Cosmian takes the common name as the user, who owns the keys.
+    # Cosmian takes the common name as the user.
+    certificate owner ska-owner -CA ca.pem -CAkey ca.key -addext extendedKeyUsage=clientAuth
     certificate client ska -CA ca.pem -CAkey ca.key -addext extendedKeyUsage=clientAuth
 fi
 
@@ -90,7 +91,7 @@ fi
         kek=hsm::$(<softhsm/slot)::ska-kek
         cat <<TOML
 hsm_model = "softhsm2"
-hsm_admin = ["ska"]
+hsm_admin = ["ska-owner"]
 hsm_slot = [$(<softhsm/slot)]
 hsm_password = ["$(<softhsm/pin)"]
 key_encryption_key = "$kek"
@@ -100,12 +101,13 @@ TOML
     sed -e "s|@DIR@|$dir|" -e "s|@PORT@|$port|" "$here/kms.toml"
 } >kms.toml
 
+# ask USER CURL_ARGUMENT...
 ask() {
-    curl --silent --fail --noproxy '*' --cacert ca.pem --cert client.pem --key client.key "$@"
+    curl --silent --fail --noproxy '*' --cacert ca.pem --cert "$1.pem" --key "$1.key" "${@:2}"
 }
 
 make_kek() {
-    ask "$url/kmip/2_1" --header 'Content-Type: application/json' --data @- >/dev/null <<JSON
+    ask owner "$url/kmip/2_1" --header 'Content-Type: application/json' --data @- >/dev/null <<JSON
 {"tag": "Create", "value": [
   {"tag": "ObjectType", "type": "Enumeration", "value": "SymmetricKey"},
   {"tag": "Attributes", "value": [
@@ -119,7 +121,7 @@ JSON
 
 # client.toml first appears once the KMS can be used.
 announce() {
-    until ask --max-time 5 "$url/version" >/dev/null; do
+    until ask client --max-time 5 "$url/version" >/dev/null; do
         kill -0 $$ 2>/dev/null || exit
         sleep 0.05
     done
@@ -130,7 +132,7 @@ announce() {
     sed -e "s|~/.local/share/ska-kms/||" -e "s|^url = .*|url = \"$url\"|" \
         "$here/client.toml" >client.toml.new
     mv client.toml.new client.toml
-    echo "Cosmian KMS is ready at $url. Give ska init: --kms ${dir@Q}/client.toml"
+    echo "Cosmian KMS is ready at $url. Give ska init: --kms $(printf %q "$dir")/client.toml"
 }
 
 announce &

@@ -1,7 +1,12 @@
-"""The vault whose keys are made in Cosmian KMS and never leave it."""
+"""The vault whose keys are made in Cosmian KMS and never leave it.
+
+A key's owner can always make it exportable. So keys are made by an owner, if one is configured,
+who lets the serving user decrypt with them and destroy them, and nothing else.
+"""
 
 import uuid
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Self
 
@@ -10,6 +15,7 @@ from ska.protocol import kem
 from ska.protocol.secret import KEY_BYTES, Secret
 from ska.server import kmip, kms_config
 from ska.server.kmip import Node, Result, enum, field, operation, structure
+from ska.server.kms_config import KmsConfig
 
 _KEMS = {
     "ML-KEM-512": (enum("CryptographicAlgorithm", "MLKEM_512"),),
@@ -22,21 +28,22 @@ _KEMS = {
 }
 # A key is unusable until this date, so it lies further back than any clock is wrong.
 _ACTIVE = kmip.typed("ActivationDate", "DateTime", "2020-01-01T00:00:00Z")
-# Sensitive alone would allow an export under another key, and the owner can unset it. A key that
-# is born unextractable stays so.
+# Sensitive alone would allow an export under another key.
 _NO_EXPORT = field("Extractable", False), field("Sensitive", True)
 _ENCRYPT, _DECRYPT = 0x4, 0x8
 _PUBLIC_SUFFIX = "_pk"
 _NONCE_BYTES = 12
+_GRANTED = "decrypt", "revoke", "destroy"
 
 
 class CosmianVault:
-    def __init__(self, client: kmip.Client) -> None:
-        self._client = client
+    def __init__(self, settings: KmsConfig) -> None:
+        self._settings = settings
+        self._client = kmip.Client(settings)
 
     @classmethod
     def from_file(cls, path: Path) -> Self:
-        return cls(kmip.Client(kms_config.load(path)))
+        return cls(kms_config.load(path))
 
     def check(self, kem_name: str) -> None:
         if kem_name not in _KEMS:
@@ -56,8 +63,7 @@ class CosmianVault:
             structure("PublicKeyAttributes", _usage(_ENCRYPT)),
         )
         get = operation("Get", _id(handle + _PUBLIC_SUFFIX), enum("KeyWrapType", "NotWrapped"))
-        created, got = self._client.batch([create, get])
-        created.check()
+        got = self._create(create, get, handle, handle + _PUBLIC_SUFFIX)
         material = "PublicKey", "KeyBlock", "KeyValue", "KeyMaterial"
         public = got.bytes(*material, "QString") if kem_name == kem.X25519 else got.bytes(*material)
         # ML-KEM's comes as a SubjectPublicKeyInfo, which ends with the raw key.
@@ -81,13 +87,9 @@ class CosmianVault:
         symmetric = enum("ObjectType", "SymmetricKey")
         aes = enum("CryptographicAlgorithm", "AES"), field("CryptographicLength", 256)
         attributes = _ACTIVE, *aes, _usage(_ENCRYPT | _DECRYPT), *_NO_EXPORT, _id(handle)
-        created, sealed = self._client.batch(
-            [
-                operation("Create", symmetric, structure("Attributes", symmetric, *attributes)),
-                operation("Encrypt", _id(handle), field("Data", storage_key.reveal())),
-            ]
-        )
-        created.check()
+        create = operation("Create", symmetric, structure("Attributes", symmetric, *attributes))
+        encrypt = operation("Encrypt", _id(handle), field("Data", storage_key.reveal()))
+        sealed = self._create(create, encrypt, handle)
         parts = "IVCounterNonce", "Data", "AuthenticatedEncryptionTag"
         return handle, b"".join(map(sealed.bytes, parts))
 
@@ -105,18 +107,32 @@ class CosmianVault:
     def destroy(self, handle: str) -> None:
         why = structure("RevocationReason", enum("RevocationReasonCode", "Superseded"))
         with_public_key = field("Cascade", True)
-        # An active key cannot be destroyed. If revoking it fails, so does the next step.
-        _, destroyed = self._client.batch(
+        # An active key cannot be destroyed. And Destroy says "not found" of a key that we may not
+        # touch as well, so only Decrypt can tell that it is gone.
+        _, destroyed, probed = self._client.batch(
             [
                 operation("Revoke", _id(handle), why, with_public_key),
                 operation("Destroy", _id(handle), field("Remove", True), with_public_key),
+                operation("Decrypt", _id(handle), field("Data", bytes(KEY_BYTES))),
             ]
         )
-        if destroyed.reason != "Item_Not_Found":
+        if probed.reason != "Item_Not_Found":
             destroyed.check()
 
     def close(self) -> None:
         self._client.close()
+
+    def _create(self, create: Node, use: Node, *made: str) -> Result:
+        """Run `create`, which makes the objects `made`, and return the result of `use`."""
+        separate = self._settings.owner_certificate is not None
+        settings = self._settings.as_owner() if separate else self._settings
+        with closing(kmip.Client(settings)) as owner:
+            created, used = owner.batch([create, use])
+            created.check()
+            if separate:
+                for handle in made:
+                    owner.grant(handle, self._settings.user(), _GRANTED)
+        return used
 
 
 def _id(handle: str) -> Node:

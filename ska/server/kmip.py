@@ -11,7 +11,6 @@ from ska.server.kms_config import KmsConfig
 from ska.server.pool import Pool
 from ska.server.vault import VaultUnavailable
 
-PATH = "/kmip/2_1"
 MAX_RESPONSE_BYTES = 1024 * 1024
 
 Node = dict[str, Any]
@@ -96,10 +95,10 @@ class _Connection(HTTPSConnection):
     def fileno(self) -> int:
         return self.sock.fileno()
 
-    def post(self, body: bytes) -> tuple[int, bytes]:
+    def post(self, path: str, body: bytes) -> tuple[int, bytes]:
         keep = False
         try:
-            self.request("POST", PATH, body, self.headers)
+            self.request("POST", path, body, self.headers)
             with self.getresponse() as response:
                 answer = response.read(MAX_RESPONSE_BYTES)
                 keep = response.status == 200 and response.isclosed()
@@ -121,25 +120,34 @@ class Client:
         version = field("ProtocolVersionMajor", 2), field("ProtocolVersionMinor", 1)
         header = structure("ProtocolVersion", *version), field("BatchCount", len(operations))
         message = structure("RequestMessage", structure("RequestHeader", *header), *operations)
-        answer = self._post(json.dumps(message, separators=(",", ":")).encode())
+        answer = self._post("/kmip/2_1", message)
         try:
             items = [node for node in json.loads(answer)["value"] if node["tag"] == "BatchItem"]
             results = [Result(_children(item["value"])) for item in items]
         except (LookupError, TypeError, ValueError, RecursionError):
             raise garbled() from None
+        if any(result.reason for result in results):
+            # It may be our credentials that are wrong. The next connection reads them anew.
+            self._pool.close()
         if len(results) != len(operations):
             for result in results:
                 result.check()
             raise garbled()
         return results
 
+    def grant(self, key: str, user: str, operations: Sequence[str]) -> None:
+        """Let another user do just these things with a key of ours."""
+        access = {"unique_identifier": key, "user_id": user, "operation_types": operations}
+        self._post("/access/grant", access)
+
     def close(self) -> None:
         self._pool.close()
 
-    def _post(self, body: bytes) -> bytes:
+    def _post(self, path: str, message: Node) -> bytes:
+        body = json.dumps(message, separators=(",", ":")).encode()
         try:
             with self._pool.connection() as connection:
-                status, answer = connection.post(body)
+                status, answer = connection.post(path, body)
         except ConfigError as error:
             raise VaultUnavailable(str(error)) from None
         except (OSError, HTTPException) as error:

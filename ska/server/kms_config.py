@@ -15,8 +15,9 @@ FORMAT = 1
 DEFAULT_TIMEOUT = 5
 MAX_TIMEOUT = 60
 
-_PATHS = ("ca", "certificate", "key", "token_file")
+_PATHS = ("ca", "certificate", "key", "token_file", "owner_certificate", "owner_key")
 _SETTINGS = ("format", "url", *_PATHS, "timeout")
+_OWNER = {"owner_certificate", "owner_key"}
 _TOKEN = re.compile(rb"[!-~]{1,8192}")
 
 
@@ -29,6 +30,25 @@ class KmsConfig(NamedTuple):
     certificate: Path | None
     key: Path | None
     token_file: Path | None
+    owner_certificate: Path | None
+    owner_key: Path | None
+    """Read only when a key is made, so a node that just serves can do without."""
+
+    def as_owner(self) -> "KmsConfig":
+        return self._replace(certificate=self.owner_certificate, key=self.owner_key)
+
+    def user(self) -> str:
+        """Cosmian knows the holder of a certificate by its common name."""
+        from cryptography import x509
+
+        try:
+            pem = self.certificate.read_bytes() if self.certificate else b""
+            subject = x509.load_pem_x509_certificate(pem).subject
+            return str(subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)[0].value)
+        except (OSError, ValueError, IndexError):
+            raise ConfigError(
+                f"cannot read a common name from {self.certificate}; issue one that has it"
+            ) from None
 
     def tls(self) -> ssl.SSLContext:
         try:
@@ -91,6 +111,8 @@ def _parse(data: dict[str, Any], folder: Path) -> KmsConfig:
         raise ConfigError(f"timeout must be a number of seconds, up to {MAX_TIMEOUT}; correct it")
     if "certificate" not in data and ("key" in data or "token_file" not in data):
         raise ConfigError("there is no way to sign in; set certificate and key, or token_file")
+    if data.keys() & _OWNER and not data.keys() >= {"owner_certificate", "certificate"}:
+        raise ConfigError("an owner needs both owner_certificate and certificate; set them")
     paths = {key: folder / os.path.expanduser(data[key]) if key in data else None for key in _PATHS}
     return KmsConfig(config.read_url(data["url"]), timeout, **paths)
 
