@@ -1,0 +1,329 @@
+"""What is particular to Cosmian KMS: where keys live, and every way in which it can fail."""
+
+import base64
+import os
+import shutil
+import sqlite3
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+
+import psutil
+import pytest
+
+from ska.errors import ConfigError, Unavailable
+from ska.protocol.secret import Secret
+from ska.server import Server, kmip, kms_config
+from ska.server.cosmian import CosmianVault
+from ska.server.kmip import enum, field, operation, structure
+from ska.server.vault import VaultUnavailable
+from tests.components.deployment import assert_linked, run_ska
+from tests.components.relay import Relay
+from tests.components.services import COSMIAN, ROOT, Cosmian
+
+RETRYABLE = r"cannot reach its vault.*try again"
+
+
+@pytest.fixture
+def own_kms(tmp_path):
+    with Cosmian(tmp_path / "kms") as running:
+        yield running
+
+
+def ask(kms, name, *payload, owner=True):
+    settings = kms_config.load(kms.config)
+    with closing(kmip.Client(settings.as_owner() if owner else settings)) as client:
+        return client.batch([operation(name, *payload)])[0]
+
+
+def create_exportable_key(kms, name):
+    kind = enum("ObjectType", "SymmetricKey")
+    attributes = (
+        kmip.typed("ActivationDate", "DateTime", "2020-01-01T00:00:00Z"),
+        enum("CryptographicAlgorithm", "AES"),
+        field("CryptographicLength", 256),
+        field("CryptographicUsageMask", 0x3C),
+        field("UniqueIdentifier", name),
+    )
+    ask(kms, "Create", kind, structure("Attributes", kind, *attributes)).check()
+    got = ask(kms, "Get", field("UniqueIdentifier", name), enum("KeyWrapType", "NotWrapped"))
+    return got.bytes("SymmetricKey", "KeyBlock", "KeyValue", "KeyMaterial")
+
+
+def handles(server):
+    with server.store.database.reading() as cursor:
+        rows = cursor.query("SELECT handle FROM wrap_keys UNION SELECT handle FROM storage_keys")
+    return [handle for (handle,) in rows]
+
+
+def stored_objects(kms):
+    [file] = kms.directory.glob("data/sqlite/*.db")
+    with closing(sqlite3.connect(file)) as database:
+        return dict(database.execute("SELECT id, object FROM objects"))
+
+
+def assert_retryable(site, invite, **options):
+    with pytest.raises(Unavailable, match=RETRYABLE):
+        site.enrol(invite, **options)
+    assert site.status(invite.stem) == "invited"
+
+
+def test_it_listens_on_loopback_only_and_wants_a_certificate(kms):
+    sockets = psutil.Process(kms.process.pid).net_connections()
+    listening = {each.laddr for each in sockets if each.status == psutil.CONN_LISTEN}
+    assert listening == {("127.0.0.1", kms.port)}
+    anonymous = kms_config.load(kms.config)._replace(certificate=None, key=None)
+    with pytest.raises(VaultUnavailable, match="certificate"):
+        CosmianVault(anonymous).unwrap([])
+
+
+@pytest.mark.parametrize("softhsm", [False, True])
+def test_no_key_can_be_exported(tmp_path, softhsm):
+    with (
+        Cosmian(tmp_path / "kms", softhsm=softhsm) as kms,
+        Server.init(tmp_path / "server", "https://localhost:8443", kms=kms.config) as server,
+    ):
+        assert not (server.path / "vault.json").exists()
+        create_exportable_key(kms, "thief")
+        create_exportable_key(kms, "control")
+        under_our_key = structure(
+            "KeyWrappingSpecification",
+            enum("WrappingMethod", "Encrypt"),
+            structure("EncryptionKeyInformation", field("UniqueIdentifier", "thief")),
+        )
+
+        def exports(handle, owner=True):
+            key, plain = field("UniqueIdentifier", handle), enum("KeyWrapType", "NotWrapped")
+            ways = (), (plain,), (plain, under_our_key)
+            tries = ((verb, key, *way) for verb in ("Get", "Export") for way in ways)
+            return [ask(kms, *each, owner=owner).reason for each in tries]
+
+        def loosen(handle, owner):
+            key = field("UniqueIdentifier", handle)
+            for verb in ("SetAttribute", "ModifyAttribute", "AddAttribute"):
+                for new in (field("Sensitive", False), field("Extractable", True)):
+                    ask(kms, verb, key, structure("NewAttribute", new), owner=owner)
+
+        assert exports("control") == [None] * 6
+        assert len(handles(server)) == 3
+        for handle in handles(server):
+            loosen(handle, owner=False)
+            assert None not in exports(handle, owner=False)
+            assert exports(handle) == ["Not_Extractable"] * 6
+        # This is why the serving user must not be the owner.
+        loosen(handle, owner=True)
+        assert None in exports(handle)
+
+
+def test_serving_and_destroying_need_no_owner_but_making_keys_does(own_kms, deploy):
+    site = deploy(kms=own_kms.config)
+    (own_kms.directory / "owner.key").unlink()
+    site.nodes[0].stop()
+    site.nodes[0].start()
+    site.assert_agrees(site.enrol())
+    with pytest.raises(VaultUnavailable, match=r"owner\.key"):
+        site.server.vault.create_wrap_key("X25519")
+    for handle in handles(site.server):
+        site.server.vault.destroy(handle)
+    assert stored_objects(own_kms) == {}
+
+
+def test_an_enrolment_is_one_request_on_a_kept_connection(kms, deploy, tmp_path):
+    with Relay(kms, tmp_path) as relay:
+        site = deploy(kms=relay.config)
+        invites = [site.invite() for _ in range(4)]
+        site.enrol(invites.pop())
+        relay.batches, relay.connections = [], 0
+        alice, bob, _ = map(site.enrol, invites)
+        assert_linked(alice, bob)
+        assert relay.batches == [["Decrypt"] * 4 + ["RNGRetrieve"]] * 3
+        assert relay.connections == 0
+
+
+def test_failed_items_and_bad_answers_are_retryable(kms, deploy, tmp_path):
+    def spoil(position):
+        def edit(items):
+            if len(items) == 5:
+                first = items[position]["value"][1]["value"][0]
+                first["value"] = "no-such-key" if position < 4 else 10**6
+
+        return edit
+
+    with Relay(kms, tmp_path) as relay:
+        site = deploy(kms=relay.config)
+        site.enrol()
+        invite = site.invite()
+        for position in (0, 3, 4):
+            relay.spoil = spoil(position)
+            assert_retryable(site, invite, timeout=0)
+        relay.spoil = None
+        for relay.answer in [(500, b""), (429, b""), (200, b"<html>"), (200, b'{"value": []}')]:
+            assert_retryable(site, invite, timeout=0)
+        relay.answer = None
+        site.assert_agrees(site.enrol(invite))
+
+
+def test_while_it_is_down_calls_and_links_go_on(own_kms, deploy):
+    site = deploy(kms=own_kms.config)
+    alice, bob, invite = site.enrol(), site.enrol(), site.invite()
+    own_kms.kill()
+    assert_retryable(site, invite)
+    with pytest.raises(Unavailable, match=RETRYABLE):
+        alice.rekey()
+    assert_linked(alice, bob)
+    assert run_ska("devices", "--dir", site.server.path).returncode == 0
+    assert "is out of reach" in site.nodes[0].log.read_text()
+    own_kms.start()
+    assert_linked(site.enrol(invite), alice)
+    alice.rekey()
+
+
+def test_a_restart_between_requests_goes_unnoticed(own_kms):
+    with closing(CosmianVault.from_file(own_kms.config)) as vault:
+        key = Secret(os.urandom(32))
+        protected = vault.protect(key)
+        own_kms.restart()
+        assert vault.release(*protected) == key
+
+
+def test_while_it_hangs_enrolments_time_out_and_calls_go_on(own_kms, deploy, tmp_path):
+    impatient = own_kms.directory / "impatient.toml"
+    impatient.write_text(own_kms.config.read_text() + "timeout = 2\n")
+    site = deploy(kms=impatient)
+    alice, bob = site.enrol(), site.enrol()
+    invites = [site.invite() for _ in range(6)]
+    with own_kms.frozen(), ThreadPoolExecutor(len(invites)) as pool:
+        waiting = pool.map(lambda invite: assert_retryable(site, invite), invites)
+        assert_linked(alice, bob)
+        list(waiting)
+    assert "did not answer in 2 s" in site.nodes[0].log.read_text()
+    for invite in invites:
+        site.assert_agrees(site.enrol(invite))
+
+
+@contextmanager
+def replaced_certificate(kms, subject, *signer):
+    files = [kms.directory / name for name in ("client.pem", "client.key")]
+    saved = [file.read_bytes() for file in files]
+    new = ["-newkey", "ed25519", "-nodes", "-out", files[0], "-keyout", files[1], "-subj", subject]
+    command = ["openssl", "req", "-x509", "-config", os.devnull, *new, *signer]
+    subprocess.run(command, check=True, capture_output=True, cwd=kms.directory)
+    yield
+    for file, data in zip(files, saved, strict=True):
+        file.write_bytes(data)
+
+
+@pytest.mark.parametrize(
+    ("subject", "signer"),
+    [("/CN=ska", []), ("/CN=someone-else", ["-CA", "ca.pem", "-CAkey", "ca.key"])],
+    ids=["unknown CA", "other user"],
+)
+def test_being_refused_is_retryable_and_ends_with_the_right_certificate(
+    own_kms, deploy, subject, signer
+):
+    site = deploy(kms=own_kms.config)
+    site.enrol()
+    invite = site.invite()
+    own_kms.restart()  # A kept connection would go on under the old certificate.
+    with replaced_certificate(own_kms, subject, *signer):
+        assert_retryable(site, invite)
+    site.assert_agrees(site.enrol(invite))
+
+
+def test_another_user_cannot_take_a_key_for_destroyed(own_kms):
+    with closing(CosmianVault.from_file(own_kms.config)) as vault:
+        handle, _ = vault.create_wrap_key("X25519")
+    with (
+        replaced_certificate(own_kms, "/CN=someone-else", "-CA", "ca.pem", "-CAkey", "ca.key"),
+        closing(CosmianVault.from_file(own_kms.config)) as vault,
+        pytest.raises(VaultUnavailable),
+    ):
+        vault.destroy(handle)
+
+
+class TokenKms(Cosmian):
+    """The same KMS, run as a user might: an API token in place of client certificates."""
+
+    def spawn(self, **streams):
+        lines = (self.directory / "kms.toml").read_text().splitlines(keepends=True)
+        text = "".join(line for line in lines if not line.startswith("clients_ca"))
+        own = self.directory / "own.toml"
+        own.write_text(text.replace("[http]", '[http]\napi_token_id = "token"'))
+        return subprocess.Popen([COSMIAN, "-c", own], **streams)
+
+
+def test_an_api_token_signs_in_and_can_be_replaced_while_serving(own_kms, deploy, tmp_path):
+    token = base64.b64encode(create_exportable_key(own_kms, "token")).decode()
+    own_kms.stop()
+    config, token_file = tmp_path / "token.toml", tmp_path / "kms.token"
+    config.write_text(f'url = "{own_kms.url}"\nca = "kms/ca.pem"\ntoken_file = "kms.token"\n')
+    token_file.write_text(token + "\n")
+    with TokenKms(own_kms.directory, own_kms.port) as kms:
+        site = deploy(kms=config)
+        site.assert_agrees(site.enrol())
+        invite = site.invite()
+        token_file.write_text("wrong")
+        kms.restart()
+        assert_retryable(site, invite)
+        token_file.write_text(token)
+        site.assert_agrees(site.enrol(invite))
+    log = site.nodes[0].log.read_text()
+    assert "refuses us" in log
+    assert token not in log
+
+
+def test_a_scheme_that_it_cannot_hold_is_refused_at_configuration_time(kms, tmp_path):
+    with Server.init(tmp_path, "https://localhost:8443", kms=kms.config) as server:
+        before = handles(server)
+        with pytest.raises(ConfigError, match=r"cannot hold FrodoKEM.*embedded vault"):
+            server.invite("alice", tmp_path / "invite", scheme="diverse")
+        assert (handles(server), server.devices()) == (before, [])
+    settings = tmp_path / "ska.toml"
+    original = settings.read_text()
+    own = 'shares = ["X25519", "BIKE-L3"], kems = ["X25519"], signatures = ["Ed25519"]'
+    for line in (f"schemes.own = {{{own}}}", 'default_scheme = "diverse"'):
+        settings.write_text(f"{line}\n{original}")
+        with pytest.raises(ConfigError, match="cannot hold"):
+            Server.open(tmp_path)
+    assert not (tmp_path / "vault.json").exists()
+
+
+def test_it_holds_ml_kem_512_for_devices_with_liboqs(oqs, kms, deploy):
+    own = 'shares = ["ML-KEM-512", "X25519"], kems = ["Kyber768"], signatures = ["ML-DSA-65"]'
+    site = deploy(kms=kms.config, settings=f"schemes.small = {{{own}}}\n")
+    site.assert_agrees(site.enrol(site.invite(scheme="small")))
+
+
+def test_with_softhsm_its_database_is_useless_without_the_token(deploy, tmp_path):
+    with Cosmian(tmp_path / "kms", softhsm=True, rsa=True) as kms:
+        site = deploy(kms=kms.config)
+        kms.restart()  # Empties its cache of unwrapped keys.
+        site.assert_agrees(site.enrol())
+        stored = stored_objects(kms)
+        for handle in handles(site.server):
+            assert "KeyWrappingData" in stored[handle]
+            assert "::ska-kek" in stored[handle]
+
+        invite, tokens = site.invite(), kms.directory / "softhsm/tokens"
+        kms.stop()
+        shutil.copytree(tokens, tmp_path / "tokens")
+        for key in tokens.glob("*/*-*.object"):
+            key.unlink()
+        kms.start()
+        assert_retryable(site, invite)
+        kms.stop()
+        shutil.copytree(tmp_path / "tokens", tokens, dirs_exist_ok=True)
+        kms.start()
+        site.assert_agrees(site.enrol(invite))
+
+
+def test_the_start_script_refuses_what_would_not_work(kms, tmp_path):
+    for options, status, words in [
+        (["--dir", tmp_path, "--port", str(kms.port)], 1, "is in use"),
+        (["--dir", tmp_path, "--port", "70000"], 2, "1 to 65535"),
+        (["--dir"], 2, "needs a value"),
+    ]:
+        command = [ROOT / "kms-config/start.sh", *options]
+        result = subprocess.run(command, capture_output=True, text=True)
+        assert (result.returncode, words in result.stderr) == (status, True)
+    assert list(tmp_path.iterdir()) == []

@@ -1,0 +1,87 @@
+"""The --kms file. These need no KMS."""
+
+import tomllib
+
+import pytest
+from cryptography.hazmat.primitives import serialization
+
+from ska.errors import ConfigError
+from ska.pki import Authority
+from ska.server import kms_config
+from tests.components.deployment import run_ska
+from tests.components.services import ROOT, free_port
+
+URL = 'url = "https://localhost:9998"\n'
+
+
+@pytest.fixture
+def file(tmp_path):
+    authority = Authority.create("test")
+    (tmp_path / "ca.pem").write_bytes(authority.certificate)
+    (tmp_path / "both.pem").write_bytes(authority.credential("ska").reveal())
+    (tmp_path / "other.key").write_bytes(authority.key.reveal())
+    key = serialization.load_pem_private_key(authority.key.reveal(), None)
+    locked = serialization.BestAvailableEncryption(b"password")
+    pem = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
+    (tmp_path / "locked.key").write_bytes(key.private_bytes(*pem, locked))
+    (tmp_path / "token").write_bytes(b"\xef\xbb\xbfc2VjcmV0\r\n")
+    (tmp_path / "two").write_text("hunter2\nhunter2\n")
+    return tmp_path / "kms.toml"
+
+
+def test_paths_start_from_the_file_or_home_and_windows_endings_do_no_harm(file, monkeypatch):
+    monkeypatch.setenv("HOME", str(file.parent))
+    text = URL + 'ca = "~/ca.pem"\ncertificate = "both.pem"\ntoken_file = "token"\n'
+    file.write_text(text, "utf-8-sig", newline="\r\n")
+    settings = kms_config.load(file)
+    assert (settings.address, settings.ca) == (("localhost", 9998), file.with_name("ca.pem"))
+    assert settings.token().reveal() == b"c2VjcmV0"
+
+
+def test_the_shipped_file_shows_every_setting_with_its_default():
+    text = (ROOT / "kms-config/client.toml").read_text()
+    shown = tomllib.loads(
+        text.replace("# token_file", "token_file").replace("# timeout", "timeout")
+    )
+    assert shown.keys() == {"format", "url", *kms_config.KmsConfig._fields[1:]}
+    assert (shown["format"], shown["timeout"]) == (kms_config.FORMAT, kms_config.DEFAULT_TIMEOUT)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("", "add url"),
+        ("format = 2\n" + URL, "update SKA"),
+        (URL, "no way to sign in"),
+        (URL + 'key = "other.key"\ntoken_file = "token"', "no way to sign in"),
+        (URL + 'token_file = "token"\nowner_certificate = "both.pem"', "an owner needs"),
+        (URL + 'token = "hunter2"', "token_file"),
+        ("[http]\nport = 9998", "kms-config/client.toml"),
+        ('url = "http://localhost:9998"\ntoken_file = "token"', "https://HOST:PORT"),
+        ('url = "https://ska:hunter2@localhost"\ntoken_file = "token"', "https://HOST:PORT"),
+        (URL + "token_file = 7", "text in quotes"),
+        (URL + 'token_file = "a\\u0000"', "text in quotes"),
+        (URL + 'token_file = "missing"', "No such file"),
+        (URL + 'token_file = "two"', "one API token"),
+        (URL + 'token_file = "token"\ntimeout = "5"', "number of seconds"),
+        (URL + 'token_file = "token"\ntimeout = nan', "number of seconds"),
+        (URL + 'token_file = "token"\nca = "two"', "PEM"),
+        (URL + 'certificate = "both.pem"\nkey = "other.key"', "belong together"),
+        (URL + 'certificate = "ca.pem"\nkey = "locked.key"', "is encrypted"),
+    ],
+)
+def test_each_mistake_is_named(file, text, words):
+    file.write_text(text)
+    with pytest.raises(ConfigError, match=words) as failure:
+        kms_config.load(file)
+    assert str(file) in str(failure.value)
+    assert "hunter2" not in str(failure.value)
+
+
+def test_init_without_a_running_kms_says_so_and_leaves_nothing(file, tmp_path):
+    file.write_text(f'url = "https://127.0.0.1:{free_port()}"\ntoken_file = "token"')
+    folder = tmp_path / "server"
+    result = run_ska("init", "--dir", folder, "--url", "https://localhost:8443", "--kms", file)
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert "check that it is running" in result.stderr
+    assert list(folder.iterdir()) == []
