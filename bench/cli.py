@@ -104,13 +104,15 @@ def _measure(experiment: ModuleType, args: argparse.Namespace) -> int:
 
     results = Results.start(args)
     # Unwind as for Ctrl-C, so that servers stop and results are kept.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is signal.SIG_DFL:
-            signal.signal(number, signal.default_int_handler)
+    fatal = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) is signal.SIG_DFL]
     try:
+        for number in fatal:
+            signal.signal(number, signal.default_int_handler)
         experiment.run(args, results)
         results.status = "complete"
     finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
         if results.cells:
             results.save()
             if args.json:

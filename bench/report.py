@@ -66,12 +66,19 @@ def main(args: argparse.Namespace) -> None:
     if args.samples_csv:
         _write(args.samples_csv, _csv([row for cell in cells for row in _samples(cell)]))
     if page or args.png or args.svg:
-        parts = [(run, view.sections_for(run)) for run in runs]
+        parts = [(run, _sections(run)) for run in runs]
         if page:
             _write(page, _html(parts))
         for kind in ("png", "svg"):
             if folder := getattr(args, kind):
                 _write_images(folder, kind, parts)
+
+
+def _sections(run: Results) -> list[view.Section]:
+    try:
+        return view.sections_for(run)
+    except KeyError as error:
+        raise UsageError(f"{run.path} lacks {error}. Give the file as bench wrote it.") from None
 
 
 def summary(cell: Cell) -> dict[str, Any]:

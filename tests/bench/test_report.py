@@ -1,0 +1,164 @@
+"""`bench report` and `bench compare`, on result files with known contents."""
+
+import argparse
+import csv
+import json
+import os
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+from bench import cli, compare
+from bench.agreement import network, published
+from bench.results import Cell, Results
+
+HOSTILE = "=1+1<script>document.title='owned'</script>"
+
+
+def write(path, hybrid=1.3, failures=0):
+    """The paper's network cells, in which hybrid is `hybrid` times as slow as classic."""
+    rng = np.random.default_rng(0)
+    results = Results.start(argparse.Namespace(command="paper", output=path))
+    for link in network.PAPER_CELLS:
+        for scheme, scale in ("classic", 100), ("hybrid", 100 * hybrid):
+            cell = results.cell("network", scheme=scheme, mode="process", **link.params)
+            cell.info |= {"profile": "paper", "vault": "embedded", "emulator": "netem"}
+            cell.info["measured_rtt_ms"] = link.rtt_ms
+            for sample in scale * rng.lognormal(0, 0.1, 30):
+                cell.add(sample, server_cpu_ms=rng.normal(5, 0.1))
+    for _ in range(failures):
+        cell.fail(HOSTILE)
+    results.save()
+    return path
+
+
+def run(*arguments):
+    return cli.main(list(map(str, arguments)))
+
+
+@pytest.fixture(scope="module")
+def report(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("report")
+    outputs = "-o", folder / "page.html", "--csv", folder / "cells.csv", "--png", folder
+    raw = "--samples-csv", folder / "samples.csv"
+    assert run("report", write(folder / "a.json", failures=2), *outputs, *raw) == 0
+    return folder
+
+
+def test_page_draws_every_plot_in_a_browser_and_runs_no_text(report, tmp_path):
+    if not shutil.which("chromium"):
+        pytest.skip("needs a browser: apt-get install chromium")
+    # The frame's script inspects the page, which has no script of its own.
+    shutil.copy(report / "page.html", tmp_path)
+    (tmp_path / "frame.html").write_text(
+        """<iframe src="page.html" onload="const page = this.contentDocument;
+        document.body.textContent = 'FOUND' + JSON.stringify([page.title, page.scripts.length,
+          [...page.images].filter(i => i.naturalWidth && i.src.startsWith('data:')).length,
+          page.querySelectorAll('[src]:not(img), link').length]) + 'FOUND'"></iframe>"""
+    )
+    flags = (
+        "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
+        "--disable-component-update --disable-sync --allow-file-access-from-files --dump-dom"
+    ) + (" --no-sandbox" if os.geteuid() == 0 else "")
+    profile, url = f"--user-data-dir={tmp_path / 'profile'}", (tmp_path / "frame.html").as_uri()
+    dom = subprocess.check_output(["chromium", *flags.split(), profile, url], text=True)
+    images = list(report.glob("*.png"))
+    assert len(images) == 5
+    assert json.loads(dom.split("FOUND")[1]) == ["SKA benchmark report", 0, len(images), 0]
+    assert "&lt;script&gt;" in (report / "page.html").read_text()
+
+
+def test_csv_holds_every_cell_and_sample_and_no_formula(report):
+    last = Results.load(report / "a.json").cells[-1]
+    *_, row = rows = list(csv.DictReader((report / "cells.csv").read_text().splitlines()))
+    assert len(rows) == 2 * len(network.PAPER_CELLS)
+    assert (row["runs"], row["failures"], row["emulator"]) == ("32", "2", "netem")
+    assert float(row["median_ms"]) == pytest.approx(np.median(last.samples_ms))
+    samples = list(csv.DictReader((report / "samples.csv").read_text().splitlines()))
+    assert sum(row["measure"] == "elapsed_ms" for row in samples) == 30 * len(rows)
+    assert samples[-1]["value"] == "'" + HOSTILE
+
+
+def test_each_published_figure_stands_beside_its_own_cell(report):
+    results = Results.load(report / "a.json")
+    rows = {row[0]: row for row in published.overview(results)[0].tables[0].rows}
+    (cell,) = (c for c in results.cells if c.params["rtt_ms"] == 200 and "hybrid" in c.label)
+    assert len(rows) == 10
+    assert rows["200 ms round trip"][1] == "13,000"
+    ratio = 13000 / np.median(cell.samples_ms)
+    assert float(rows["200 ms round trip"][-1]) == pytest.approx(ratio, rel=0.01)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_file_saved_by_another_shell_reads_the_same(report, tmp_path, encoding):
+    (tmp_path / "b.json").write_text((report / "a.json").read_text(), encoding=encoding)
+    assert Results.load(tmp_path / "b.json").cells == Results.load(report / "a.json").cells
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda text: text[:500], "not a result file"),
+        (lambda text: "[]", "not a result file"),
+        (lambda text: text.replace('"format_version": 1', '"format_version": 9'), "version 9"),
+        (lambda text: text.replace('"samples_ms": [', '"samples_ms": [NaN, '), "finite"),
+        (lambda text: text.replace('"network"', '"os"'), "unknown experiment"),
+        (lambda text: text.replace('"profile"', '"other"'), "lacks 'profile'"),
+    ],
+)
+def test_damaged_file_gets_one_line(report, tmp_path, capsys, damage, cause):
+    (tmp_path / "b.json").write_text(damage((report / "a.json").read_text()))
+    assert run("report", tmp_path / "b.json") == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+
+
+def test_report_never_overwrites_its_input(report):
+    before = (report / "a.json").read_bytes()
+    assert run("report", report / "a.json", "-o", report / "a.json") == 2
+    assert (report / "a.json").read_bytes() == before
+
+
+def verdicts(capsys, *arguments):
+    assert run("compare", *arguments, "--json") == 0
+    found = json.loads(capsys.readouterr().out)["differences"]
+    return [each for each in found if each["real"]]
+
+
+def test_compare_finds_the_cells_that_changed_and_no_other(report, tmp_path, capsys):
+    slower = write(tmp_path / "b.json", hybrid=1.6)
+    real = verdicts(capsys, report / "a.json", slower)
+    assert len(real) == len(network.PAPER_CELLS)
+    assert all("hybrid" in each["cell"] and each["verdict"] == "slower" for each in real)
+    assert not verdicts(capsys, report / "a.json", slower, "--measure", "server_cpu_ms")
+    assert not verdicts(capsys, report / "a.json", slower, "--threshold", 50)
+
+
+def test_compare_sees_failures_that_times_hide(report, tmp_path, capsys):
+    (real,) = verdicts(capsys, report / "a.json", write(tmp_path / "b.json", failures=30))
+    assert (real["measure"], real["verdict"]) == ("failed_pct", "higher")
+
+
+def test_compare_does_not_take_one_crowd_for_many_runs():
+    a, b = (
+        Cell("multiuser", {}, [ms + n for n in range(25)], {"all_done_ms": [ms + 24]})
+        for ms in (100, 200)
+    )
+    a.info["compare_by"] = "all_done_ms"
+    assert [each.verdict for each in compare.differences([(a, b)], None, 2)] == ["too few runs"]
+
+
+def test_compare_seldom_finds_anything_between_like_runs():
+    """Testing each of ten cells at 5% would find something in 40% of comparisons."""
+    rng = np.random.default_rng(0)
+
+    def cell():
+        return Cell("run", {}, list(rng.lognormal(0, 0.3, 15)))
+
+    alarms = 0
+    for _ in range(40):
+        pairs = [(cell(), cell()) for _ in range(10)]
+        alarms += any(each.real for each in compare.differences(pairs, None, 0))
+    assert alarms <= 6
