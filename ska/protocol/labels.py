@@ -36,3 +36,4 @@ SESSION_TAG = b"ska/v1 session tag"
 
 # The store
 RECORD = b"ska/v1 record"
+BACKUP = b"ska/v1 backup"

@@ -1,5 +1,6 @@
 """What the store needs of a database, and SQLite's way of giving it."""
 
+import os
 import sqlite3
 import threading
 from collections.abc import Iterator, Mapping
@@ -65,13 +66,10 @@ class Sqlite:
         """Open a file that exists. SQLite gives its journals the same permissions."""
         self.types: Mapping[str, str] = {"blob": "BLOB", "serial": "INTEGER PRIMARY KEY"}
         self._path = path
-        self._idle: list[sqlite3.Connection] = []
+        self._idle: list[tuple[int, sqlite3.Connection]] = []
         self._write_lock = threading.Lock()
         with self._failures():
-            self._writer = self._connect()
-            self._writer.execute("PRAGMA journal_mode = WAL")
-            self._writer.execute("PRAGMA synchronous = FULL")
-            self._writer.execute("PRAGMA secure_delete = ON")
+            self._writer_inode, self._writer = self._inode(), self._connect_writer()
 
     def has_table(self, name: str) -> bool:
         with self.reading() as cursor:
@@ -80,14 +78,18 @@ class Sqlite:
     @contextmanager
     def reading(self) -> Iterator[Cursor]:
         with self._failures():
+            inode = self._inode()
             try:
-                connection = self._idle.pop()
+                opened, connection = self._idle.pop()
+                while opened != inode:
+                    connection.close()
+                    opened, connection = self._idle.pop()
             except IndexError:
                 connection = self._connect()
             try:
                 yield _SqliteCursor(connection)
             finally:
-                self._idle.append(connection)
+                self._idle.append((inode, connection))
 
     @contextmanager
     def snapshot(self) -> Iterator[Cursor]:
@@ -98,14 +100,32 @@ class Sqlite:
     @contextmanager
     def writing(self) -> Iterator[Cursor]:
         # SQLite's own writers poll and sleep. On a lock, the kernel wakes the next at once.
-        with self._write_lock, Locked(self._path.parent), self._failures(), self._writer:
-            self._writer.execute("BEGIN IMMEDIATE")
-            yield _SqliteCursor(self._writer)
+        with self._write_lock, Locked(self._path.parent), self._failures():
+            if (inode := self._inode()) != self._writer_inode:
+                old, self._writer, self._writer_inode = self._writer, self._connect_writer(), inode
+                old.close()
+            with self._writer:
+                self._writer.execute("BEGIN IMMEDIATE")
+                yield _SqliteCursor(self._writer)
 
     def close(self) -> None:
         while self._idle:
-            self._idle.pop().close()
+            self._idle.pop()[1].close()
         self._writer.close()
+
+    def _inode(self) -> int:
+        """A restore sets a damaged file aside. Connections to it must then serve no more."""
+        try:
+            return os.stat(self._path).st_ino
+        except OSError as error:
+            raise sqlite3.OperationalError(error.strerror) from None
+
+    def _connect_writer(self) -> sqlite3.Connection:
+        connection = self._connect()
+        connection.execute("PRAGMA journal_mode = WAL")
+        connection.execute("PRAGMA synchronous = FULL")
+        connection.execute("PRAGMA secure_delete = ON")
+        return connection
 
     def _connect(self) -> sqlite3.Connection:
         uri = self._path.absolute().as_uri() + "?mode=rw"
