@@ -17,11 +17,13 @@ def failure(action: str, path: StrPath, error: OSError) -> StorageError:
     )
 
 
-def make_directory(path: StrPath) -> None:
-    """Make a private directory, and its parents, unless it exists."""
+def make_directory(*paths: StrPath) -> None:
+    """Make each private directory, and its parents, unless it exists."""
     try:
-        os.makedirs(path, 0o700, exist_ok=True)
-        _sync_parent(path)
+        for path in paths:
+            os.makedirs(path, 0o700, exist_ok=True)
+        for path in paths:
+            _sync_parent(path)
     except OSError as error:
         raise failure("create", path, error) from None
 

@@ -67,8 +67,13 @@ class Device:
         """Issue a key shared with `peer`, or with the server."""
         return self.sessions(peer, 1, bits=bits)[0]
 
-    def sessions(self, peer: str | None, count: int, *, bits: int = 256) -> list[SessionKey]:
-        """Issue `count` keys, all or none, with one durable write."""
+    def sessions(
+        self, peer: str | None, count: int, *, bits: int = 256, renew: bool = True
+    ) -> list[SessionKey]:
+        """Issue `count` keys, all or none, with one durable write.
+
+        Without `renew`, a link serves past its half-life: for a caller that runs `renew` itself.
+        """
         peer = self._peer(peer)
         batches.check_count(count)
         length = batches.key_length(bits)
@@ -77,7 +82,7 @@ class Device:
                 now = time.time()
                 links = files.live_links(peer, now)
                 link = _usable(links, count)
-                if link and (attempt or not _due(links, link, now)):
+                if link and (attempt or not renew or not _due(links, link, now)):
                     link, keys = link.issue(peer, count, length, os.urandom)
                     files.save(links_change(peer, links._replace(outgoing=link)))
                     return keys

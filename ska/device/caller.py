@@ -43,8 +43,10 @@ class Caller:
     @contextmanager
     def turn(self, patience: float, *, wait: bool = True) -> Iterator[None]:
         """Hold the home's chain, with any call that an earlier process left settled."""
+        # The wait for the lock counts, or a queue behind a hung server would wait in turns.
+        deadline = time.monotonic() + patience
         with self._home.calling(wait=wait):
-            self._deadline = time.monotonic() + patience
+            self._deadline = deadline
             self._state, self._chain = state.load(self._home)
             if pending := self._state.pending:
                 # Its outcome was for the process that made it.

@@ -5,7 +5,7 @@ import time
 
 from ska import files
 from ska.device import refusals, state
-from ska.device.home import CREDENTIAL, DEVICE, Home, Links, links_change
+from ska.device.home import CREDENTIAL, DEVICE, NO_LINKS, Home, encoded, links_change
 from ska.device.state import Pending, State
 from ska.device.transport import NeverSent, Transport
 from ska.errors import InputError, Refused, StorageError
@@ -35,12 +35,11 @@ def read_invite(path: StrPath) -> Invite:
 
 
 def enrol(invitation: Invite, home: Home, observer: Observer, patience: float) -> None:
-    files.make_directory(home.path)
-    files.make_directory(home.state)
+    files.make_directory(home.path, home.state)
     with home.calling():
         with home.files() as locked:
             saved = state.find(home, locked)
-        begun = saved or _begin(invitation, home, observer)
+        begun = saved or _begin(invitation, observer)
         if begun.chain or not begun.pending:
             raise StorageError(
                 f"{home.path} already holds the device {begun.terms.name}; "
@@ -51,6 +50,8 @@ def enrol(invitation: Invite, home: Home, observer: Observer, patience: float) -
                 f"{home.path} holds an unfinished enrolment of {begun.terms.name} on another "
                 "invite; finish it with that invite, or choose another --home"
             )
+        with home.files() as locked:
+            locked.replace({CREDENTIAL: invitation.credential.reveal()} | encoded(begun.change()))
         try:
             grant = _send(invitation, begun.pending.request, home, patience)
         except NeverSent:
@@ -70,9 +71,8 @@ def enrol(invitation: Invite, home: Home, observer: Observer, patience: float) -
             pending=None,
         )
         with home.files() as locked:
-            # The second write commits. Until then the home does not open, and a rerun repeats both.
-            locked.save(links_change(SERVER, Links(None, 0, {}, 0).issuing_on(link)))
-            locked.save(done.change())
+            # No journal: without the second file a rerun writes both, and a lost link is renewed.
+            locked.write(links_change(SERVER, NO_LINKS.issuing_on(link)) | done.change())
 
 
 def pending_exchange(operation: str, request: bytes, proposed: exchange.Proposed) -> Pending:
@@ -89,7 +89,7 @@ def accept_grant(
     return exchange.consume_grant(current.terms.scheme, proposed, derived, grant, counter, observer)
 
 
-def _begin(invitation: Invite, home: Home, observer: Observer) -> State:
+def _begin(invitation: Invite, observer: Observer) -> State:
     terms = invitation.terms
     with observer.stage(stages.KEY_GENERATION):
         private, public = identity.generate(terms.scheme, os.urandom, observer)
@@ -102,11 +102,7 @@ def _begin(invitation: Invite, home: Home, observer: Observer) -> State:
         join(public.encode(), proposal),
     )
     pending = pending_exchange(state.ENROL, request, proposed)
-    begun = State(terms, invitation.urls, invitation.ca.decode(), private, None, 0, 0, pending)
-    with home.files() as locked:
-        locked.replace({CREDENTIAL: invitation.credential.reveal()})
-        locked.save(begun.change())
-    return begun
+    return State(terms, invitation.urls, invitation.ca.decode(), private, None, 0, 0, pending)
 
 
 def _send(invitation: Invite, request: bytes, home: Home, patience: float) -> bytes:

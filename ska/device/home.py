@@ -81,6 +81,9 @@ class Links(NamedTuple):
         return cls(outgoing, float(data["renew_at"]), incoming, int(data["horizon"]))
 
 
+NO_LINKS = Links(None, 0, {}, 0)
+
+
 def _link_to_json(link: Link) -> list[object]:
     return [link.id, link.created, link.expires, to_text(link.nodes)]
 
@@ -98,6 +101,10 @@ def links_change(peer: str, links: Links) -> dict[str, Json]:
 
 def pin_change(peer: str, identity: bytes) -> dict[str, Json]:
     return {peer + _PIN: {"identity": to_text(identity)}}
+
+
+def encoded(changes: Mapping[str, Json]) -> dict[str, bytes]:
+    return {name: json.dumps(data).encode() for name, data in changes.items()}
 
 
 class Files(Locked):
@@ -131,14 +138,15 @@ class Files(Locked):
             self.write(changes)
 
     def write(self, changes: Mapping[str, Json]) -> None:
-        self.replace({name: json.dumps(data).encode() for name, data in changes.items()})
+        """Replace the files. A crash may leave any of them as they were."""
+        self.replace(encoded(changes))
 
     def _finish(self, changes: Mapping[str, Json]) -> None:
         self.write(changes)
         self.remove(_JOURNAL)
 
     def links(self, peer: str) -> Links:
-        return self.load(peer + _LINKS, Links.from_json) or Links(None, 0, {}, 0)
+        return self.load(peer + _LINKS, Links.from_json) or NO_LINKS
 
     def live_links(self, peer: str, now: float) -> Links:
         """Purge what has expired, durably, so that no clock can bring it back."""
