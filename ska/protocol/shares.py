@@ -10,7 +10,7 @@ from typing import NamedTuple
 from nacl import bindings
 from nacl.exceptions import CryptoError
 
-from ska.errors import Malformed
+from ska.errors import AuthenticationFailed, Malformed
 from ska.protocol import kem, labels
 from ska.protocol.encoding import join, number, sized
 from ska.protocol.secret import KEY_BYTES, Secret
@@ -67,7 +67,11 @@ def unwrap(name: str, wrapped: bytes, opened: Secret, terms_digest: bytes, posit
         return opened
     ciphertext = vault_input(name, wrapped)
     share_key = _share_key(opened, ciphertext, terms_digest, position)
-    return Secret(decrypt_once(share_key, wrapped[len(ciphertext) :], b""))
+    try:
+        return Secret(decrypt_once(share_key, wrapped[len(ciphertext) :], b""))
+    except AuthenticationFailed:
+        # The same failure as for a bad box, so that the answer tells nothing of the cause.
+        raise Malformed from None
 
 
 def _share_key(secret: Secret, ciphertext: bytes, terms_digest: bytes, position: int) -> Secret:

@@ -5,7 +5,7 @@ import threading
 import time
 from contextlib import nullcontext
 
-from ska.errors import ProtocolError, Refused
+from ska.errors import Malformed, Refused
 from ska.protocol import exchange
 from ska.protocol import observer as stages
 from ska.protocol.exchange import Agreement, Proposal
@@ -32,8 +32,7 @@ class Granter:
         """Answer an authentic proposal. This may be slow, so it runs outside any transaction."""
         try:
             return self._grant(terms, fingerprint, authority, encoded, counter)
-        except ProtocolError:
-            # One answer for every bad share, so that the vault is no oracle.
+        except Malformed:
             raise Refused("malformed") from None
 
     def _grant(

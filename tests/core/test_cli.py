@@ -1,0 +1,181 @@
+"""The commands, as processes, against a real server."""
+
+import base64
+import json
+import os
+import socket
+import ssl
+import stat
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import pytest
+
+import ska as package
+from ska import Device
+from ska.cli import COMMANDS
+from ska.server import Server
+from ska.server.throwaway import ServerProcess, free_port, probe_context
+from tests.core.support import agree, configure, contents, refused, ska, ska_json
+
+
+def test_the_whole_story_by_commands(tmp_path):
+    server, url = tmp_path / "my server", f"https://localhost:{free_port()}"
+    previous = os.umask(0)
+    try:
+        assert ska_json("init", "--dir", server, "--url", url)["urls"] == [url]
+        with ServerProcess(server, url) as process:
+            ska_json("invite", "Alice", "bob", "--dir", server, "-o", tmp_path / "invites")
+            for name in ("alice", "bob"):
+                ska_json("enroll", tmp_path / f"invites/{name}.invite", "--home", tmp_path / name)
+            alice, bob = ("--home", tmp_path / "alice"), ("--home", tmp_path / "bob")
+            issued = ska_json("session", *alice, "--peer", "bob")
+            collected = ska_json("session", *bob, "--peer", "alice", "--id", issued["key_id"])
+            assert collected == issued | {"peer": "alice"}
+            assert len(base64.b64decode(issued["key"])) == 32
+            assert "already" in refused(
+                "session", *bob, "--peer", "alice", "--id", issued["key_id"]
+            )
+
+            ska_json("rekey", *alice)
+            issued = ska_json("session", env={"SKA_HOME": str(tmp_path / "alice")})
+            collect = ("session", "--peer", "alice", "--id", issued["key_id"])
+            assert ska_json(*collect, env={"SKA_DIR": str(server)})["key"] == issued["key"]
+            assert "already" in refused(*collect, "--dir", server)
+
+            fingerprint = ska_json("status", *bob)["fingerprint"]
+            [peer] = ska_json("peers", *alice, "--repin", "bob", fingerprint)
+            assert (peer["name"], peer["fingerprint"]) == ("bob", fingerprint)
+            ska_json("revoke", "bob", "--dir", server)
+            assert "revoked" in refused("rekey", *bob)
+            assert "revoked" in refused("session", *alice, "--peer", "bob")
+            listed = ska_json("devices", "--dir", server)
+            assert [(row["name"], row["status"]) for row in listed] == [
+                ("alice", "active"),
+                ("bob", "revoked"),
+            ]
+            assert ska_json("audit", "--dir", server)[-1]["event"] == "revoked"
+            assert "STATUS" in ska("devices", "--dir", server).stdout
+            for path in tmp_path.rglob("*"):
+                if path != process.log:
+                    assert stat.S_IMODE(path.stat().st_mode) & 0o077 == 0, path
+    finally:
+        os.umask(previous)
+
+
+def test_the_demo_ends_with_one_key_at_both_devices():
+    keys = ska_json("demo")["keys"]
+    assert keys["alice"] == keys["bob"]
+
+
+def test_the_paper_profile_uses_its_cost_and_rsa(tmp_path):
+    url = f"https://127.0.0.1:{free_port()}"
+    ska_json("init", "--dir", tmp_path / "s", "--url", url, "--profile", "paper")
+    with Server.open(tmp_path / "s") as server, ServerProcess(server.path, url):
+        assert server.config.cost == (3, 65536, 4)
+        server.invite("alice", tmp_path / "invite")
+        key = Device.enroll(tmp_path / "invite", tmp_path / "home").session()
+        assert server.collect("alice", key.id).reveal() == key.reveal()
+    assert len((tmp_path / "home/state/tls.pem").read_text().split("END")[0]) > 1600
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_has_help(command):
+    assert ska(command, "--help").stdout.startswith(f"usage: ska {command}")
+
+
+def test_version_and_usage_errors():
+    assert ska("--version").stdout == f"ska {package.__version__}\n"
+    for args in ([], ["nonsense"], ["session", "--id", "x"], ["session", "--dir", "x"], ["init"]):
+        assert ska(*args).returncode == 2
+
+
+def test_a_key_on_a_live_link_imports_no_http_client(live):
+    alice, bob = live.enrol("light-a"), live.enrol("light-b")
+    agree(alice, bob)
+    argv = [sys.executable, "-X", "importtime", "-m", "ska", "session", "--peer", bob.name]
+    done = subprocess.run([*argv, "--home", alice.home], capture_output=True, text=True, check=True)
+    imported = {line.split()[-1] for line in done.stderr.splitlines()}
+    assert "ska.protocol.tree" in imported
+    assert not imported & {"httpx", "ssl", "socket", "sqlite3", "nacl", "argon2"}
+
+
+def test_a_server_that_is_down_or_foreign_costs_no_invite(live, tmp_path):
+    port = free_port()
+    with Server.init(tmp_path / "other", f"https://127.0.0.1:{port}") as other:
+        other.invite("alice", tmp_path / "invite")
+    enroll = ("enroll", tmp_path / "invite", "--home", tmp_path / "home")
+    assert "ska serve" in refused(*enroll)
+    url = f"https://127.0.0.1:{port}"
+    with ServerProcess(live.server.path, url, "--listen", f"127.0.0.1:{port}", "--workers", "1"):
+        assert "wrong certificate" in refused(*enroll)
+    with ServerProcess(other.path, url, "--workers", "1"):
+        assert ska_json(*enroll)["name"] == "alice"
+
+
+def test_a_device_moves_to_the_next_url(tmp_path):
+    dead, url = (f"https://127.0.0.1:{free_port()}" for _ in range(2))
+    with Server.init(tmp_path / "s", [dead, url]) as server:
+        server.invite("alice", tmp_path / "invite")
+        with ServerProcess(server.path, url, "--listen", url.removeprefix("https://")):
+            assert Device.enroll(tmp_path / "invite", tmp_path / "home").name == "alice"
+
+
+def test_bad_input_gets_one_line(live, tmp_path):
+    server, home = ("--dir", live.server.path), ("--home", live.enrol("bad-input").home)
+    (tmp_path / "cut").write_bytes(live.invite("cut").read_bytes()[:-200])
+    before = contents(live.server.path).keys()
+    for cause, args in [
+        ("damaged", ("enroll", tmp_path / "cut", "--home", tmp_path / "h")),
+        ("No such file", ("enroll", tmp_path / "none", "--home", tmp_path / "h")),
+        ("no device is enrolled", ("status", "--home", tmp_path / "h")),
+        ("ghost is unknown", ("session", *home, "--peer", "ghost")),
+        ("not an SKA key id", ("session", *home, "--peer", "x", "--id", "1234")),
+        ("not a fingerprint", ("peers", *home, "--repin", "x", "1234")),
+        ("no key server", ("devices", "--dir", tmp_path)),
+        ("never overwritten", ("init", *server, "--url", "https://127.0.0.1:1")),
+        ("https://HOST:PORT", ("init", "--dir", tmp_path / "n", "--url", "http://x")),
+        ("already in use", ("serve", *server)),
+        ("already exists", ("invite", "new", *server, "-o", tmp_path / "cut")),
+        ("open invite", ("invite", "cut", *server, "-o", tmp_path / "again")),
+        ("choose from", ("invite", "new", *server, "-o", tmp_path / "x", "--scheme", "x")),
+        ("unknown", ("revoke", "ghost", *server)),
+    ]:
+        assert cause in refused(*args)
+    assert contents(live.server.path).keys() == before
+    assert [path.name for path in tmp_path.iterdir()] == ["cut"]
+
+
+def test_an_unknown_format_version_is_named(live, tmp_path):
+    home = live.enrol("future").home
+    path = Path(home, "state", "device.json")
+    path.write_text(json.dumps({"format": 2}))
+    assert "format 2" in refused("session", "--home", home)
+    with Server.init(tmp_path, "https://127.0.0.1:1") as server, server.store.writing() as records:
+        records.cursor.execute("UPDATE ska_meta SET format = 2")
+    assert "format 2" in refused("devices", "--dir", tmp_path)
+    configure(tmp_path, "colour = 1")
+    assert "'colour' is not a setting" in refused("serve", "--dir", tmp_path)
+
+
+def test_the_door_needs_a_certificate_and_tls_1_3(live):
+    url = live.server.config.urls[0] + "/health"
+    context = probe_context(live.server.path)
+    assert httpx.get(url, verify=context, trust_env=False).json() == {"status": "ok"}
+    context.maximum_version = ssl.TLSVersion.TLSv1_2
+    for weak in (context, ssl.create_default_context(cafile=live.server.path / "ca.pem")):
+        with pytest.raises(httpx.TransportError):
+            httpx.get(url, verify=weak, trust_env=False)
+
+
+def test_an_oversized_request_is_refused_before_it_is_sent(live):
+    host, port = live.server.config.listen
+    with probe_context(live.server.path).wrap_socket(
+        socket.create_connection((host, port), timeout=15), server_hostname=host
+    ) as connection:
+        connection.sendall(
+            b"POST /v1/messages HTTP/1.1\r\nhost: x\r\ncontent-length: 99999\r\n\r\n"
+        )
+        assert connection.recv(100).startswith(b"HTTP/1.1 413")

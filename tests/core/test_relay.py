@@ -1,0 +1,160 @@
+"""P3, P8 and P9 through a relay that ends TLS with valid certificates, on loopback."""
+
+import itertools
+import ssl
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import httpx
+import pytest
+
+from ska import Device
+from ska.device import state
+from ska.device.enrolment import read_invite
+from ska.device.home import Home
+from ska.errors import AuthenticationFailed
+from ska.protocol.messages import PATH
+from ska.server import Server, directory
+from ska.server.throwaway import ServerProcess, free_port, probe_context
+from tests.core.support import Material, World, agree, flipped
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        request = self.rfile.read(int(self.headers["content-length"]))
+        if outcome := self.server.world.meddle(request):
+            self.send_response(outcome[0])
+            self.send_header("content-length", len(outcome[1]))
+            self.end_headers()
+            self.wfile.write(outcome[1])
+
+    def log_message(self, *_):
+        pass
+
+
+class Relayed(World):
+    def forward(self, request):
+        response = self.upstream.post(PATH, content=request)
+        self.recording += [request, response.content]
+        return response.status_code, response.content
+
+
+@pytest.fixture(scope="module")
+def relay(tmp_path_factory):
+    scratch = tmp_path_factory.mktemp("relay")
+    listener = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    behind = f"127.0.0.1:{free_port()}"
+    with (
+        listener,
+        Server.init(scratch / "server", f"https://127.0.0.1:{listener.server_port}") as server,
+        ServerProcess(server.path, f"https://{behind}", "--listen", behind) as process,
+        httpx.Client(
+            base_url=process.url, verify=probe_context(server.path), trust_env=False
+        ) as upstream,
+    ):
+        credential = directory.open_authority(server.path).credential("relay", ["127.0.0.1"])
+        (scratch / "relay.pem").write_bytes(credential.reveal())
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(scratch / "relay.pem")
+        listener.socket = context.wrap_socket(listener.socket, server_side=True)
+        listener.world = world = Relayed(server, scratch)
+        world.upstream, world.log = upstream, process.log
+        threading.Thread(target=listener.serve_forever, daemon=True).start()
+        yield world
+        listener.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def _faithful(relay):
+    relay.recording, relay.meddle = [], relay.forward
+
+
+def story(world, prefix, attempt=lambda action: action()):
+    """Send every kind of message once, and return each secret involved."""
+    material, devices, secrets = Material(), [], []
+    for name in (f"{prefix}-a", f"{prefix}-b"):
+        invite = world.invite(name)
+        home = invite.with_suffix(".home")
+        devices.append(attempt(lambda i=invite, h=home: Device.enroll(i, h, observer=material)))
+        secrets.append(read_invite(invite).secret)
+    alice, bob = devices
+    key = attempt(lambda: alice.session(bob.name))
+    assert attempt(lambda: bob.collect(alice.name, key.id)).reveal() == key.reveal()
+    attempt(alice.rekey)
+    secrets += [key, world.agree_with_server(alice)]
+    for device in devices:
+        secrets += state.load(Home(device.home))[1][1:]
+    kinds = ("private key", "share", "combined secret", "derived key", "root key")
+    return devices, [s.reveal() for s in secrets] + [s for k in kinds for s in material.seen[k]]
+
+
+MESSAGES = 7
+
+
+def test_p3_p10_neither_the_relay_nor_the_log_sees_a_secret(relay):
+    _, secrets = story(relay, "quiet")
+    assert len(relay.recording) == 2 * MESSAGES
+    wire, log = b"".join(relay.recording), relay.log.read_text()
+    assert "quiet-a" in log
+    for secret in secrets:
+        assert secret not in wire
+        assert secret.hex() not in log
+        assert repr(secret)[2:-1] not in log
+    # Inside calls, not even who links with whom.
+    assert b"quiet-b" not in wire
+
+
+def test_p3_p8_any_change_to_a_request_gets_the_one_refusal(relay):
+    refusals = set()
+
+    def meddle(request):
+        positions = (0, 3, 4, 5, 28, 29, 70, len(request) // 2, -33, -1)
+        refusals.update(relay.forward(flipped(request, at)) for at in positions)
+        refusals.update(relay.forward(cut) for cut in (b"", request[:40], request[:-1]))
+        return relay.forward(request)
+
+    relay.meddle = meddle
+    story(relay, "requests")
+    assert refusals == {(403, b"refused\n")}
+
+
+@pytest.mark.parametrize("position", [4, 28, 40, -40, -1])
+def test_p3_any_change_to_an_answer_is_refused_and_costs_nothing(relay, position):
+    def altering(request):
+        status, answer = relay.forward(request)
+        return status, flipped(answer, position)
+
+    def attempt(action):
+        relay.meddle = altering
+        with pytest.raises(AuthenticationFailed):
+            action()
+        relay.meddle = relay.forward
+        return action()
+
+    story(relay, f"answers{position}", attempt)
+
+
+@pytest.mark.parametrize("fault", ["lose-request", "lose-answer", "repeat", "delay"])
+@pytest.mark.parametrize("target", range(MESSAGES))
+def test_p9_each_message_in_turn_may_be_lost_repeated_or_delayed(relay, fault, target):
+    count, held = itertools.count(), []
+
+    def meddle(request):
+        if next(count) != target:
+            return relay.forward(request)
+        held.append(request)
+        if fault == "repeat":
+            first = relay.forward(request)
+            assert relay.forward(request) == first
+            return first
+        if fault == "lose-answer":
+            relay.forward(request)
+        return None
+
+    relay.meddle = meddle
+    devices, _ = story(relay, f"{fault}{target}")
+    [request] = held
+    if fault == "delay":
+        relay.forward(request)
+    agree(*devices)
+    agree(*reversed(devices))

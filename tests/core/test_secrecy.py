@@ -1,0 +1,362 @@
+"""P4 to P8 and P10. Each attack also runs with the one secret that it lacks, and then succeeds."""
+
+import base64
+import os
+import pickle
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from ska import Device
+from ska.device import state
+from ska.device.enrolment import read_invite
+from ska.device.home import Home
+from ska.errors import AuthenticationFailed, KeyUnavailable, Refused, SkaError, Unavailable
+from ska.protocol import calls, exchange, identity, keyid, links, messages, tree
+from ska.protocol.encoding import join, split
+from ska.protocol.identity import Identity
+from ska.protocol.messages import Kind
+from ska.protocol.observer import NOBODY
+from ska.protocol.scheme import SCHEMES, Cost
+from ska.protocol.secret import Secret
+from ska.server import Server, wrap_keys
+from ska.server.database import StoreUnavailable
+from ska.server.operations import Operations
+from ska.server.store import Records
+from ska.server.vault import VaultUnavailable
+from tests.core.support import Material, agree, contents, flipped
+
+GUESS = Secret(bytes(32))
+
+
+class RecordedEnrolment:
+    """An enrolment on the wire, and an attacker who knows chosen secrets behind it."""
+
+    def __init__(self, world):
+        path, material = world.invite("alice"), Material()
+        self.invite = read_invite(path)
+        self.key = Device.enroll(path, world.scratch / "alice", observer=material).session()
+        request, answer = world.recording[0]
+        mac_key = messages.invite_mac_key(self.invite.secret)
+        public, proposal = split(messages.verify(mac_key, request), 2)
+        self.fingerprint = identity.fingerprint(public)
+        self.proposal = exchange.Proposal.decode(proposal, self.invite.terms)
+        self.grant = messages.consume_answer(mac_key, request, answer)
+        self.shares = list(map(Secret, material.seen["share"]))
+        self.ephemeral = list(map(Secret, material.seen["private key"][-2:]))
+
+    def broken_with(self, shares, ephemeral, authority=None):
+        terms = self.invite.terms
+        authority = authority or self.invite.secret
+        combined = exchange._combine(self.proposal, self.fingerprint, authority, shares)
+        derived = exchange.stretch(combined, terms.cost, NOBODY)
+        proposed = exchange.Proposed(combined, tuple(ephemeral))
+        try:
+            found = exchange.consume_grant(terms.scheme, proposed, derived, self.grant, 0, NOBODY)
+        except AuthenticationFailed:
+            return False
+        _, [key] = found.link.collect("alice", [keyid.parse(self.key.id)])
+        return key.reveal() == self.key.reveal()
+
+
+def wrong(secrets, *positions):
+    return [Secret(os.urandom(len(s))) if at in positions else s for at, s in enumerate(secrets)]
+
+
+def test_p4_every_share_and_every_ephemeral_kem_is_needed(world):
+    seen = RecordedEnrolment(world)
+    assert seen.broken_with(seen.shares, seen.ephemeral)
+    for position in range(4):
+        assert not seen.broken_with(wrong(seen.shares, position), seen.ephemeral)
+    for position in range(2):
+        assert not seen.broken_with(seen.shares, wrong(seen.ephemeral, position))
+    assert not seen.broken_with(seen.shares, seen.ephemeral, authority=GUESS)
+
+
+@pytest.mark.parametrize("change", [{"scheme": SCHEMES["quantum"]}, {"cost": Cost(1, 8, 1)}])
+def test_p4_even_the_invites_holder_cannot_lower_scheme_or_cost(world, change):
+    path = world.invite("alice")
+    invite = read_invite(path)
+    terms = invite.terms._replace(**change)
+    count = len(terms.scheme.wrap_kems)
+    terms = terms._replace(wrap_key_ids=terms.wrap_key_ids[:count])
+    lowered = world.scratch / "lowered"
+    lowered.write_bytes(invite._replace(terms=terms, wrap_keys=invite.wrap_keys[:count]).encode())
+    with pytest.raises(SkaError):
+        Device.enroll(lowered, world.scratch / "home")
+    assert world.server.devices()[0].status == "invited"
+    assert Device.enroll(path, world.scratch / "home").status().scheme == "hybrid"
+
+
+def test_p5_the_invite_the_vault_and_a_recording_reveal_no_key(world):
+    seen = RecordedEnrolment(world)
+    terms = seen.invite.terms
+    with world.server.store.database.reading() as cursor:
+        handles = wrap_keys.handles(cursor, terms.wrap_key_ids)
+    inputs = seen.proposal.vault_inputs(terms.scheme)
+    opened, _ = world.server.vault.unwrap([(handles[kem], kem, data) for kem, data in inputs])
+    stolen = exchange.combine_shares(
+        terms.scheme, seen.proposal, opened, seen.fingerprint, seen.invite.secret
+    )
+    assert stolen == exchange._combine(
+        seen.proposal, seen.fingerprint, seen.invite.secret, seen.shares
+    )
+    assert not seen.broken_with(seen.shares, wrong(seen.ephemeral, 0, 1))
+    loot = haul(world.scratch / "alice")
+    assert not any(key.reveal() in blob for key in seen.ephemeral for blob in loot)
+
+
+def haul(directory):
+    """Every file, and everything in one that is base64."""
+    blobs = list(contents(directory).values())
+    for blob in blobs[:]:
+        for text in re.findall(rb'"([A-Za-z0-9+/]{40,}=*)"', blob):
+            blobs.append(base64.b64decode(text))
+    return blobs
+
+
+def candidates(blobs):
+    """Every 32 bytes that a key of the home could be."""
+    short = (blob for blob in blobs if len(blob) % tree.NODE_BYTES == 0 or len(blob) <= 64)
+    return {
+        Secret(blob[at : at + 32]).reveal() for blob in short for at in range(0, len(blob) - 31, 4)
+    }
+
+
+def yields(secrets, key):
+    """Whether any secret is the key, or a node of any height above its leaf."""
+    key_id = keyid.parse(key.id)
+    for secret in secrets:
+        for height in range(tree.HEIGHT + 1):
+            place = ((key_id.leaf >> height << height) << 8 | height).to_bytes(4)
+            with suppress(KeyUnavailable):
+                tree.Link(0, 0, 0, Secret(place + secret)).collect("", [key_id])
+                return True
+    return key.reveal() in secrets
+
+
+def readable(secrets, recording):
+    """The recorded calls that any secret opens, as a chain key now or a few steps on."""
+    opened = []
+    for request, _ in recording:
+        header = messages.unverified_header(request)
+        for secret in secrets:
+            for steps in range(4):
+                with suppress(AuthenticationFailed):
+                    chain = calls.Chain(0, Secret(secret), GUESS).step(steps)
+                    opened.append(calls.open_request(chain, header, request[29:-32]))
+    return opened
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_p6_a_stolen_home_and_a_recording_yield_no_earlier_key(world, pair, victim):
+    home = pair[victim].home
+    at_first = candidates(haul(home))
+    first = agree(*pair)
+    before = candidates(haul(home))
+    second = agree(*pair)
+    assert yields(before, second)
+    assert readable(at_first, world.recording)
+
+    loot = candidates(haul(home))
+    assert not yields(loot, first)
+    assert not yields(loot, second)
+    assert not readable(loot, world.recording)
+
+
+def test_p6_a_thief_cannot_fetch_a_collected_offer_again(world, pair):
+    alice, bob = pair
+    key = agree(alice, bob)
+    Path(bob.home, "state", "alice.links").unlink()
+    with pytest.raises(KeyUnavailable, match="no live link"):
+        bob.collect("alice", key.id)
+
+
+def stored_offer(world, key):
+    with world.server.store.reading() as records:
+        ends = records.named("alice").id, records.named("bob").id
+        return records.link((*ends, keyid.parse(key.id).link)).secrets
+
+
+def test_p7_and_p4_the_server_needs_every_kem_key_of_the_collector(world, pair):
+    alice, bob = pair
+    key = alice.session("bob")
+    signed, part = stored_offer(world, key)
+    offer = links.unverified_offer(signed.reveal())
+    own, _ = state.load(Home(bob.home))
+    secrets = identity.decapsulate_with(
+        own.terms.scheme.kems, own.identity.kem_keys, offer.ciphertexts
+    )
+
+    def broken_with(secrets, part):
+        return yields({links.peer_link(offer, tuple(secrets), part).nodes.reveal()[4:]}, key)
+
+    assert broken_with(secrets, part)
+    assert not broken_with(wrong(secrets, 0), part)
+    assert not broken_with(wrong(secrets, 1), part)
+    assert not broken_with(secrets, GUESS)
+
+
+@pytest.mark.parametrize("forgery", ["own keys", "first signature", "second signature", "replay"])
+def test_p7_after_pinning_the_server_cannot_pose_as_the_issuer(world, pair, monkeypatch, forgery):
+    alice, bob = pair
+    world.enrol("carol")
+    agree(alice, bob)
+    own, _ = state.load(Home(alice.home))
+    with world.server.store.reading() as records:
+        public = {name: records.identity(records.named(name).id) for name in ("alice", "bob")}
+    theirs, their_public = identity.generate(own.terms.scheme, os.urandom, NOBODY)
+    real = own.identity.signature_keys
+    signer = {
+        "own keys": theirs,
+        "first signature": own.identity._replace(
+            signature_keys=(real[0], theirs.signature_keys[1])
+        ),
+        "second signature": own.identity._replace(
+            signature_keys=(theirs.signature_keys[0], real[1])
+        ),
+        "replay": own.identity,
+    }[forgery]
+    span = links.Span.starting(alice.status().keyed_at, 3600, os.urandom)
+    addressee = "carol" if forgery == "replay" else "bob"
+    secrets, signed = links.create_offer(
+        own.terms, signer, addressee, Identity.decode(public["bob"]), span
+    )
+    shown = their_public.encode() if forgery == "own keys" else public["alice"]
+    monkeypatch.setattr(Operations, "_fetch", lambda *_: join(shown, signed, GUESS.reveal()))
+    link = links.peer_link(links.unverified_offer(signed), secrets, GUESS)
+    _, [key] = link.issue("bob", 1, 32, os.urandom)
+    with pytest.raises((AuthenticationFailed, Refused)):
+        bob.collect("alice", key.id)
+    agree(alice, bob)
+
+
+def test_p7_after_pinning_the_server_cannot_pose_as_the_collector(world, pair, monkeypatch):
+    alice, bob = pair
+    agree(alice, bob)
+    _, impostor = identity.generate(SCHEMES["hybrid"], os.urandom, NOBODY)
+    with monkeypatch.context() as patch:
+        patch.setattr(Records, "identity", lambda *_: impostor.encode())
+        alice.rekey()
+        key = alice.session("bob")
+    assert bob.collect("alice", key.id).reveal() == key.reveal()
+
+
+def test_p2_a_server_that_replays_an_offer_cannot_revive_its_link(world, pair, monkeypatch):
+    alice, bob = pair
+    key = alice.session("bob")
+    signed, part = stored_offer(world, key)
+    with world.server.store.reading() as records:
+        result = join(records.identity(records.named("alice").id), signed.reveal(), part.reveal())
+    bob.collect("alice", key.id)
+    world.offset = 3601
+    assert bob.peers()[0].incoming_links == 0
+    world.offset = 0
+    monkeypatch.setattr(Operations, "_fetch", lambda *_: result)
+    with pytest.raises(KeyUnavailable):
+        bob.collect("alice", key.id)
+
+
+def test_p8_a_request_that_fails_authentication_changes_nothing(world):
+    kinds = set()
+
+    def tampering(request):
+        before = world.dump()
+        positions = [*range(64), *range(64, len(request), 97), *range(-32, 0)]
+        forged = [flipped(request, at) for at in positions] + [b"", request[:-1], request + b"0"]
+        refusals = set()
+        for each in forged:
+            with pytest.raises(AuthenticationFailed) as refusal:
+                world.service.answer(each)
+            refusals.add(str(refusal.value))
+        assert len(refusals) == 1
+        assert world.dump() == before
+        kinds.add(messages.unverified_header(request).kind)
+        return world.deliver(request)
+
+    world.carry = tampering
+    alice, bob = world.enrol("alice"), world.enrol("bob")
+    alice.rekey()
+    agree(alice, bob)
+    assert kinds == {Kind.ENROL, Kind.CALL, Kind.REKEY}
+
+
+def test_p8_the_mac_is_checked_before_any_vault_work(world, monkeypatch):
+    used = []
+    monkeypatch.setattr(world.server.vault, "unwrap", used.append)
+    world.carry = lambda request: world.deliver(flipped(request, -1))
+    with pytest.raises(AuthenticationFailed):
+        world.enrol("alice")
+    assert used == []
+
+
+def test_p8_an_answer_that_fails_authentication_changes_nothing(world, pair):
+    alice, bob = pair
+    with pytest.raises(Refused):
+        alice.session("nobody")
+    old_answer = world.recording[-1][1]
+    world.down = True
+    with pytest.raises(Unavailable):
+        alice.session("bob")
+    before = contents(alice.home)
+    forgeries = [lambda request: request, lambda request: old_answer]
+    forgeries += [lambda r, at=at: flipped(world.deliver(r), at) for at in (4, 28, 29, 99, -1)]
+    for world.carry in forgeries:
+        with pytest.raises(AuthenticationFailed):
+            alice.session("bob")
+        assert contents(alice.home) == before
+    world.carry = world.deliver
+    agree(alice, bob)
+
+
+def test_p10_the_store_alone_holds_no_secret(world):
+    unused = read_invite(world.invite("carol"))
+    material = Material()
+    alice, _ = world.enrol("alice", material), world.enrol("bob")
+    _, part = stored_offer(world, alice.session("bob"))
+    _, chain = state.load(Home(alice.home))
+    with Home(alice.home).files() as files:
+        server_link = files.links("server").outgoing.nodes.reveal()[4:]
+    secrets = [each.reveal() for each in (unused.secret, part, chain.key, chain.mac_key)]
+    secrets += [server_link, *material.seen["root key"], *material.seen["share"]]
+    secrets += [blob for blob in haul(world.server.path) if len(blob) in (32, 64)]
+    store = b"".join(contents(world.server.path / "store").values())
+    assert b"carol" in store
+    assert not any(secret in store for secret in secrets)
+
+    with Server.init(world.scratch / "thief", "https://127.0.0.1:1") as thief:
+        pass
+    shutil.rmtree(thief.path / "store")
+    shutil.copytree(world.server.path / "store", thief.path / "store")
+    with Server.open(thief.path) as thief, pytest.raises(VaultUnavailable):
+        thief.collect("alice", alice.session().id)
+
+
+def test_p10_a_sealed_record_cannot_be_moved_to_another_row(world, pair):
+    with world.server.store.database.writing() as cursor:
+        cursor.execute(
+            "UPDATE devices SET secrets = (SELECT secrets FROM devices WHERE name = 'alice')"
+        )
+    with pytest.raises(StoreUnavailable, match="moved"):
+        pair[1].rekey()
+
+
+def test_p10_no_repr_or_pickle_holds_a_secret(world):
+    path = world.invite("alice")
+    alice = Device.enroll(path, world.scratch / "alice")
+    invite, key = read_invite(path), alice.session()
+    own, chain = state.load(Home(alice.home))
+    status = alice.status()
+    with world.server.store.reading() as records, Home(alice.home).files() as files:
+        held = files.links("server")
+        shown = repr((invite, key, own, alice, status, records.named("alice"), held))
+    secrets = (invite.secret, invite.credential, key, chain.key, chain.mac_key, held.outgoing.nodes)
+    for secret in (*secrets, *own.identity.kem_keys, *own.identity.signature_keys):
+        raw = secret.reveal()
+        for form in (repr(raw)[2:-1], raw.hex(), base64.b64encode(raw).decode()):
+            assert form not in shown
+    with pytest.raises(TypeError):
+        pickle.dumps(key)
