@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo install test lint lock
+
+demo: .venv/base
+	$(BIN)/ska demo
+
+install: .venv/all
+
+test: .venv/all
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/all
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+# Needs uv.
+lock:
+	uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 \
+		--no-header --no-annotate --quiet -o requirements.lock
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/base: pyproject.toml requirements.lock | $(BIN)/pip
+	$(BIN)/pip install --quiet -c requirements.lock -e .
+	touch $@
+
+.venv/all: pyproject.toml requirements.lock | $(BIN)/pip
+	$(BIN)/pip install --quiet -c requirements.lock -e '.[kit,oqs,postgres,dev]'
+	touch $@ .venv/base
