@@ -1,6 +1,7 @@
 """The `entropy` command."""
 
 import argparse
+import gc
 import json
 import os
 import signal
@@ -29,6 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # While one thread loads Numba, the other must not wait 5 ms after every array operation.
     sys.setswitchinterval(0.0002)
+    gc.set_threshold(100_000)  # Importing Numba makes many objects and little garbage.
     try:
         return _report(args)
     except InputError as error:
@@ -38,6 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
+    finally:
+        gc.freeze()  # Spares the interpreter from collecting them all on its way out.
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -110,6 +114,9 @@ def _report(args: argparse.Namespace) -> int:
         from entropy import agreements
         from ska.errors import SkaError
 
+        # However the run is stopped, the throwaway server and its keys must go too.
+        for stop in (signal.SIGTERM, signal.SIGHUP):
+            signal.signal(stop, signal.default_int_handler)
         try:
             with terminal.progress_bar() as progress:
                 document = agreements.score_agreements(

@@ -12,6 +12,7 @@ from entropy._bits import CHUNK, Bytes
 from entropy.verdict import Check
 
 _KEYS_FOR_BIAS = 24  # With fewer, not even a bit that never changes stands out.
+_BIAS_BYTES = 1 << 16  # Of each key; every position costs memory.
 _BANDS = 512
 
 
@@ -41,9 +42,9 @@ def examine(data: bytes, sizes: Sequence[int] | int | None) -> tuple[KeySet | No
     detail = f"{duplicates:,} found, {expected:,.0f} expected"
     results = [Check("Duplicate keys", chance, detail=detail)]
 
-    ones, totals = np.zeros((2, 8 * groups[-1].shape[1]), np.int64)
+    ones, totals = np.zeros((2, 8 * min(groups[-1].shape[1], _BIAS_BYTES)), np.int64)
     for group in groups:
-        ones[: 8 * group.shape[1]] += _ones(group)
+        ones[: 8 * group.shape[1]] += _ones(group[:, :_BIAS_BYTES])
         totals[: 8 * group.shape[1]] += len(group)
     bias = (np.abs(2 * ones - totals) / np.sqrt(totals))[totals >= _KEYS_FOR_BIAS]
     band = max(1, -(-len(bias) // _BANDS))

@@ -65,8 +65,8 @@ def score(
     progress: Callable[[float], None] = lambda share: None,
 ) -> Report:
     """Score a sample. Ideal data fails with a chance of at most `budget`."""
-    if isinstance(sample, bytes):
-        sample = Sample(sample)
+    if not isinstance(sample, Sample):
+        sample = Sample(bytes(sample))
     data, head = sample.data, sample.data[:NIST_BYTES]
     figures = ent.figures(data)
     notes = list(sample.notes)

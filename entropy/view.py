@@ -103,7 +103,7 @@ def _figures(scored: Json) -> Table:
     if found["limited_by"]:
         view = "bits" if found["limited_on"] == "bitstring" else "bytes"
         limit = f"{TITLES[found['limited_by']]}, on {view}"
-    ideal = "mostly 7.2 to 7.5" if scored["bytes"] >= 1_000_000 else "well below 8"
+    ideal = "mostly 7.2 to 7.4" if scored["bytes"] >= 1_000_000 else "well below 8"
     rows = [
         ["Shannon entropy, bits per byte", _fixed(ent["entropy"]), _fixed(scored["ideal_shannon"])],
         ["Min-entropy, bits per byte", _fixed(scored["min_entropy"]), ideal],

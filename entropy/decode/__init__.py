@@ -11,7 +11,9 @@ from entropy.sample import FORMATS, InputError, Sample
 _PRINTABLE = string.printable.encode()
 # Random bytes hold such a line once in 10²¹ places.
 _LINE_OF_TEXT = re.compile(rb"\n(?<=[A-Za-z0-9+/=_\r-]{32}\n)")
-_JSON_START = re.compile(r'\s*(?:\[\s*)?\{|\s*\[\s*"')
+_LONG_WORD = re.compile(r"[A-Za-z0-9+/_-]{20,}")
+_JSON = re.compile(r'\A\s*(?:\[\s*)?\{\s*["}]|\A\s*\[\s*"|"key"\s*:')
+_HEAD = 1 << 16  # Enough of a file to tell what kind it is.
 
 
 def decode(content: bytes, format: str | None = None, key_size: int | None = None) -> Sample:
@@ -37,19 +39,33 @@ def decode(content: bytes, format: str | None = None, key_size: int | None = Non
 
 
 def _decode(content: bytes, format: str | None) -> Sample:
-    text = content.decode(json.detect_encoding(content), errors="replace")
-    if format is None and not _is_text(text):
+    encoding = json.detect_encoding(content)
+    if format is None and not _is_text(content[:_HEAD].decode(encoding, errors="replace")):
         if found := _LINE_OF_TEXT.search(content):
             raise InputError(
                 f"it mixes binary data with a line of text that ends at byte {found.start():,}; "
                 "score the parts separately, or pass --format raw"
             )
         return Sample(content)
-    if format == "json" or (format is None and _JSON_START.match(text)):
+    text = content.decode(encoding, errors="replace")
+    if format == "json" or (format is None and _JSON.search(text, 0, _HEAD)):
         return containers.from_json(text)
     if format == "pem" or (format is None and "-----BEGIN " in text):
         return containers.from_pem(text)
-    return lines.from_lines(text, format)
+    try:
+        return lines.from_lines(text, format)
+    except InputError:
+        if format or _may_hold_keys(text):
+            raise
+        return Sample(content, notes=("This is text in no key encoding, so its bytes are scored.",))
+
+
+def _may_hold_keys(text: str) -> bool:
+    """Tell a damaged or annotated key file from prose, which only raw bytes can fit."""
+    visible = text.encode("ascii", "replace").translate(None, b" \t\r\n,:")
+    if len(visible.translate(None, string.hexdigits.encode() + b"x")) <= 0.4 * len(visible):
+        return True
+    return any(len(set(word[0])) >= 10 for word in _LONG_WORD.finditer(text))
 
 
 def _is_text(text: str) -> bool:

@@ -4,7 +4,6 @@ import binascii
 import re
 import string
 from collections.abc import Iterator
-from dataclasses import replace
 
 from entropy.sample import InputError, Sample
 
@@ -14,7 +13,8 @@ _ALPHABETS = {
     "hex": string.hexdigits.encode(),
     "base64": (string.ascii_letters + string.digits + "+/-_=").encode(),
 }
-_PREFIXES = {"bits": re.compile(rb"\b0b(?=[01]{8})"), "hex": re.compile(rb"\b0[xX]|\\x")}
+_BITS_PER_CHARACTER = {"bits": 1, "hex": 4, "base64": 6}
+_PREFIXES = {"bits": re.compile(rb"0b(?<!\w..)(?=[01]{8})"), "hex": re.compile(rb"0[xX](?<!\w..)")}
 _SEPARATORS = b" \t,;:\"'[]"
 _TO_SPACES = bytes.maketrans(_SEPARATORS, b" " * len(_SEPARATORS))
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
@@ -33,7 +33,7 @@ def from_lines(text: str, format: str | None) -> Sample:
     for name in [format] if format else _ALPHABETS:
         bare = _PREFIXES[name].sub(b"", body) if name in _PREFIXES else body
         if name == "hex":
-            bare = bare.replace(b"-", b"")
+            bare = bare.replace(b"-", b"").replace(b"\\x", b"")
         if not bare.translate(None, _ALPHABETS[name] + b" \n"):
             if format is None:
                 _refuse_mixture(bare, name)
@@ -131,29 +131,14 @@ def _decode(body: bytes, name: str) -> Sample:
     words = _words(body, name)
     if not words:
         return Sample(b"", name)
-    convert = {"bits": _from_bits, "hex": _from_hex, "base64": from_base64}[name]
-    even, whole = _is_even(words), b"".join(words)
-    if even and b"=" not in words[0][-1:] * (len(words) > 1):
-        width = len(words[0]) * {"bits": 1, "hex": 4, "base64": 6}[name]
-        size = width // 8 if width % 8 == 0 and len(words[-1]) == len(words[0]) else None
-        # Only base64 keys without padding are not simply one string when joined.
-        if (
-            size
-            or name != "base64"
-            or len(words[-1]) < len(words[0])
-            or not all(map(convert, words))
-        ):
-            spare = len(whole) % 8 if name == "bits" and len(whole) > 8 else 0
-            if data := convert(whole[: len(whole) - spare]):
-                divided = size and len(words) > 1 and len(data) == size * len(words)
-                sample = Sample(data, name, size if divided else None)
-                note = f"The last {spare} bits do not fill a byte, and are left out."
-                return replace(sample, notes=(note,)) if spare else sample
-    keys = []
+    if _is_even(words) and (sample := _as_one_string(words, name)):
+        return sample
+    convert, keys = _CONVERTERS[name], []
+    # Among base64 keys, a short word is a heading that happens to decode.
+    least = min(16, len(words[len(words) // 2])) if name == "base64" else 1
     for word in words:
         key = convert(word)
-        # Among base64 keys, a short word is a heading that happens to decode.
-        if not key or (name == "base64" and len(word) < min(16, len(words[len(words) // 2]))):
+        if not key or len(word) < least:
             raise InputError(
                 f"line {_line_of(word, body)} is not a whole key in {name} "
                 f"({len(word):,} character{'s' * (len(word) > 1)}); {_REMEDY}"
@@ -162,9 +147,29 @@ def _decode(body: bytes, name: str) -> Sample:
     return Sample.of_keys(keys, name)
 
 
+def _as_one_string(words: list[bytes], name: str) -> Sample | None:
+    """Decode lines of one width together. If each is whole bytes, they are also keys."""
+    convert = _CONVERTERS[name]
+    size, odd_bits = divmod(len(words[0]) * _BITS_PER_CHARACTER[name], 8)
+    alike = len(words) > 1 and len(words[-1]) == len(words[0])
+    if name == "base64" and alike and odd_bits and all(map(convert, words)):
+        return None  # Keys without their padding, which joining would shift.
+    whole = b"".join(words)
+    spare = len(whole) % 8 if name == "bits" else 0
+    data = convert(whole[: len(whole) - spare]) if len(whole) > spare else None
+    if not data:
+        return None
+    notes = [f"The last {spare} bits do not fill a byte, and are left out."] if spare else []
+    are_keys = alike and len(data) == size * len(words)
+    return Sample(data, name, size if are_keys else None, notes=tuple(notes))
+
+
 def _from_bits(word: bytes) -> bytes | None:
     return None if len(word) % 8 else int(word, 2).to_bytes(len(word) // 8)
 
 
 def _from_hex(word: bytes) -> bytes | None:
     return None if len(word) % 2 else binascii.a2b_hex(word)
+
+
+_CONVERTERS = {"bits": _from_bits, "hex": _from_hex, "base64": from_base64}

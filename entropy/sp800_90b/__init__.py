@@ -93,13 +93,15 @@ def assess(data: bytes, width: int | None = None, *, pool: Executor | None = Non
     if literal.k > 2:
         sequences = {"bitstring": Symbols.bitstring(data, width), **sequences}
 
+    # A predictor goes first, so that Numba loads while other threads do array work.
+    jobs = [(view, estimator) for view in sequences for estimator in _SEPARATE]
+    started = [pool.submit(estimator, sequences[view]) for view, estimator in jobs[:1]]
     repeats = {view: pool.submit(t_tuple_and_lrs, s) for view, s in sequences.items()}
-    others = {
-        (view, estimator.__name__): pool.submit(estimator, s)
-        for view, s in sequences.items()
-        for estimator in _SEPARATE
+    started += [pool.submit(estimator, sequences[view]) for view, estimator in jobs[1:]]
+    results = {
+        (view, estimator.__name__): future.result()
+        for (view, estimator), future in zip(jobs, started, strict=True)
     }
-    results = {key: future.result() for key, future in others.items()}
     for view, future in repeats.items():
         results[view, "t_tuple"], results[view, "lrs"], _ = future.result()
 

@@ -131,7 +131,10 @@ def test_spare_bits_are_left_out_with_a_note():
         (lines(bytes.hex) + KEYS[0].hex()[:40] + "…", "line 10 has a character"),
         ("keys\n" + lines(b64), "line 1 is not a whole key in base64"),
         (lines(lambda key: "17," + key.hex()), "line 1 has several columns"),
-        ("Some words, and not a key.\n", "line 1 has a character"),
+        (f"Key for Alice (do not share) = {b64(KEYS[0])}", "line 1 has a character"),
+        (" ".join(map(str, DATA)), "line 1 has several columns"),
+        ("00000000: " + KEYS[0][:16].hex(" ", 2) + "  ..k.", "line 1 has a character"),
+        ("```\n" + lines(session), "line 1 is not valid JSON"),
         (lines(session) + "Done\n", "line 10 is not valid JSON"),
         ('{"error": "no such peer"}', 'item 1 has no "key"'),
         (json.dumps({"key": KEYS[0].hex()}), "looks like hex"),
@@ -148,6 +151,13 @@ def test_an_ambiguous_file_gets_its_cause_and_is_not_quoted(text, cause):
     assert not any(
         form(key)[4:12] in str(raised.value) for key in KEYS for form in (bytes.hex, b64)
     )
+
+
+@pytest.mark.parametrize("text", [b"Some words, and not a key.\n", b"*" * 1000, b"{" * 1000])
+def test_text_that_nothing_else_fits_is_raw_and_says_so(text):
+    sample = decode(text)
+    assert (sample.format, sample.data) == ("raw", text)
+    assert "no key encoding" in sample.notes[0]
 
 
 def test_text_among_raw_bytes_is_refused():
