@@ -1,10 +1,12 @@
 """The `ska` command. Start-up is most of its time, so each command's module loads on demand."""
 
 import argparse
+import gc
 import importlib
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 import ska
 from ska.errors import SkaError
@@ -31,6 +33,8 @@ COMMANDS = {
     "agent": ("agent", "deliver keys by ETSI 014 and SKIP, and to WireGuard"),
     "consumer": ("agent", "write, list or revoke the certificates of the agent's consumers"),
 }
+# These end before garbage could matter.
+_BRIEF = ("enroll", "session", "status", "peers", "rekey")
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -56,10 +60,18 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     return parser.parse_args(argv[1:])
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main() -> NoReturn:
     # httpx would import its own command line, and with it click and rich.
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
-    args = _parse(sys.argv[1:] if argv is None else argv)
+    if len(sys.argv) > 1 and sys.argv[1] in _BRIEF:
+        gc.disable()
+    status = _run(_parse(sys.argv[1:]))
+    # Spares the interpreter a last search for cycles among all that was imported.
+    gc.freeze()
+    sys.exit(status)
+
+
+def _run(args: argparse.Namespace) -> int:
     try:
         args.run(args)
         sys.stdout.flush()
