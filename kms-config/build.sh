@@ -21,6 +21,20 @@ need() {
     command -v "$1" >/dev/null || { echo "cannot build $program: $1 is missing. $2" >&2 && exit 1; }
 }
 
+# link_openssl FROM TO: a prefix of our own, as the build needs files added to it.
+link_openssl() {
+    if ! grep -Eqs 'define OPENSSL_VERSION_STR "(3\.([5-9]|[1-9][0-9])|[4-9])\.' \
+        "$1/include/openssl/opensslv.h"; then
+        echo "cannot build $program: OPENSSL_DIR must hold OpenSSL 3.5 or later, with its headers."
+        exit 1
+    fi
+    mkdir -p "$2/lib"
+    ln -s "$1/include" "$2/"
+    for library in "$1"/lib{,64,/*-gnu}/lib{crypto,ssl}.*; do
+        [[ ! -e $library ]] || ln -sf "$library" "$2/lib/"
+    done
+}
+
 build() {
     need cargo "Install Rust 1.87 or later (https://rustup.rs)."
     need cc "Install a C compiler (Debian: build-essential)."
@@ -30,9 +44,7 @@ build() {
     if [[ ! -e $openssl/lib/ossl-modules ]]; then
         rm -rf "$openssl"
         if [[ -n ${OPENSSL_DIR:-} ]]; then
-            mkdir -p "$openssl/lib"
-            ln -s "$OPENSSL_DIR/include" "$openssl/"
-            ln -s "$OPENSSL_DIR"/lib*/lib{crypto,ssl}.* "$openssl/lib/"
+            link_openssl "$(cd "$OPENSSL_DIR" && pwd)" "$openssl"
         else
             need micromamba "Install it, or set OPENSSL_DIR to the prefix of OpenSSL 3.5 or later."
             micromamba create --yes --quiet --prefix "$openssl" --channel conda-forge openssl=3.6

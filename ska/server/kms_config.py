@@ -95,7 +95,7 @@ def load(path: Path) -> KmsConfig:
 
 def _parse(data: dict[str, Any], folder: Path) -> KmsConfig:
     if data.get("format", FORMAT) != FORMAT:
-        raise ConfigError(f"the format is not {FORMAT}, which this SKA reads; update SKA")
+        raise ConfigError(f"format is not the number {FORMAT}; correct it, or update SKA")
     if unknown := [key for key in data if key not in _SETTINGS]:
         raise ConfigError(
             f"{unknown[0][:80]!r} is not a setting; the settings are {', '.join(_SETTINGS)}, "
