@@ -19,7 +19,7 @@ from ska.server.kmip import enum, field, operation, structure
 from ska.server.vault import VaultUnavailable
 from tests.components.deployment import assert_linked, run_ska
 from tests.components.relay import Relay
-from tests.components.services import COSMIAN, ROOT, Cosmian
+from tests.components.services import COSMIAN, ROOT, Cosmian, wait_for
 
 RETRYABLE = r"cannot reach its vault.*try again"
 
@@ -62,9 +62,9 @@ def stored_objects(kms):
         return dict(database.execute("SELECT id, object FROM objects"))
 
 
-def assert_retryable(site, invite, **options):
+def assert_retryable(site, invite):
     with pytest.raises(Unavailable, match=RETRYABLE):
-        site.enrol(invite, **options)
+        site.enrol(invite)
     assert site.status(invite.stem) == "invited"
 
 
@@ -155,10 +155,10 @@ def test_failed_items_and_bad_answers_are_retryable(kms, deploy, tmp_path):
         invite = site.invite()
         for position in (0, 3, 4):
             relay.spoil = spoil(position)
-            assert_retryable(site, invite, timeout=0)
+            assert_retryable(site, invite)
         relay.spoil = None
         for relay.answer in [(500, b""), (429, b""), (200, b"<html>"), (200, b'{"value": []}')]:
-            assert_retryable(site, invite, timeout=0)
+            assert_retryable(site, invite)
         relay.answer = None
         site.assert_agrees(site.enrol(invite))
 
@@ -186,19 +186,40 @@ def test_a_restart_between_requests_goes_unnoticed(own_kms):
         assert vault.release(*protected) == key
 
 
-def test_while_it_hangs_enrolments_time_out_and_calls_go_on(own_kms, deploy, tmp_path):
-    impatient = own_kms.directory / "impatient.toml"
-    impatient.write_text(own_kms.config.read_text() + "timeout = 2\n")
-    site = deploy(kms=impatient)
+def with_timeout(kms, seconds):
+    file = kms.directory / "timeout.toml"
+    file.write_text(f"{kms.config.read_text()}timeout = {seconds}\n")
+    return file
+
+
+def test_while_enrolments_wait_for_it_calls_and_links_go_on(own_kms, deploy):
+    def waiting():
+        workers = psutil.Process(site.nodes[0].pid).children(recursive=True)
+        sockets = [each for worker in workers for each in worker.net_connections()]
+        return sum(each.raddr == ("127.0.0.1", own_kms.port) for each in sockets)
+
+    site = deploy(kms=with_timeout(own_kms, 60))
     alice, bob = site.enrol(), site.enrol()
-    invites = [site.invite() for _ in range(6)]
-    with own_kms.frozen(), ThreadPoolExecutor(len(invites)) as pool:
-        waiting = pool.map(lambda invite: assert_retryable(site, invite), invites)
-        assert_linked(alice, bob)
-        list(waiting)
-    assert "did not answer in 2 s" in site.nodes[0].log.read_text()
-    for invite in invites:
-        site.assert_agrees(site.enrol(invite))
+    invites = [site.invite() for _ in range(8)]
+    with ThreadPoolExecutor(len(invites)) as pool:
+        with own_kms.frozen():
+            enrolments = [pool.submit(site.enrol, invite) for invite in invites]
+            wait_for(lambda: waiting() >= 4, "enrolments to take every thread that they may")
+            assert_linked(alice, bob)
+            assert not any(enrolment.done() for enrolment in enrolments)
+        for enrolment in enrolments:
+            site.assert_agrees(enrolment.result())
+    assert "did not answer" not in site.nodes[0].log.read_text()
+
+
+def test_too_slow_is_retryable_and_its_late_answers_are_never_used(own_kms, deploy):
+    site = deploy(kms=with_timeout(own_kms, 1.5))
+    site.enrol()
+    late, other = site.invite(), site.invite()
+    with own_kms.frozen():
+        assert_retryable(site, late)
+    assert "did not answer in 1.5 s" in site.nodes[0].log.read_text()
+    assert_linked(site.enrol(other), site.enrol(late))
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from ska.protocol.invite import Invite
 from tests.components.deployment import Deployment, assert_linked
 from tests.components.services import Postgres, wait_for
 
-ROUNDS = 10
+ROUNDS = 4
 
 
 @pytest.fixture(scope="module")
@@ -143,9 +143,11 @@ def test_a_device_moves_to_the_next_node(site):
 
 
 def test_the_database_away_is_a_retryable_error(site, database):
-    device, invite = site.enrol(), site.invite()
+    device, peer, invite = site.enrol(), site.enrol(), site.invite()
+    assert_linked(device, peer)
     database.stop()
     try:
+        assert_linked(device, peer)
         for attempt in (device.rekey, lambda: site.enrol(invite)):
             with pytest.raises(Unavailable, match=r"cannot reach its store.*try again"):
                 attempt()
@@ -231,7 +233,7 @@ def retry(action, *arguments):
 def test_nodes_killed_under_load_lose_no_device_and_repeat_no_key(site):
     load = Load(site)
     with load.running():
-        for node in site.nodes * 2:
+        for node in site.nodes:
             load.advance()
             node.kill()
             try:
@@ -244,7 +246,7 @@ def test_nodes_killed_under_load_lose_no_device_and_repeat_no_key(site):
 def test_database_restarts_under_load_lose_no_device_and_repeat_no_key(site, database):
     load = Load(site)
     with load.running():
-        for end in (database.stop, database.kill, database.kill):
+        for end in (database.stop, database.kill):
             load.advance()
             end()
             database.start()

@@ -7,7 +7,7 @@ import pytest
 
 from ska import Device
 from ska.errors import InputError, KeyUnavailable, Refused
-from ska.server import upkeep
+from ska.server import rotation, upkeep
 from tests.components.deployment import Deployment, assert_linked
 
 
@@ -88,6 +88,13 @@ def test_a_copied_home_is_refused_and_cannot_flush_the_audit_log(site):
     invited, enrolled, *refusals = events(site, device)
     assert (invited, enrolled) == (("invited", 1), ("enrolled", 1))
     assert sum(times for _, times in refusals) == 120
+
+
+def test_rotation_keeps_devices_and_open_invites_working(site):
+    device, invite = site.enrol(), site.invite()
+    rotation.rotate(site.server)
+    device.rekey()
+    assert_linked(site.enrol(invite), device)
 
 
 def test_expired_links_are_purged(site):
