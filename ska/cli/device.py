@@ -1,6 +1,7 @@
 """The commands that run on a device."""
 
 import argparse
+import os
 
 from ska.cli import options, output
 from ska.device import Device
@@ -39,7 +40,16 @@ def _show_keys(device: Device, as_json: bool) -> None:
 
 def status(args: argparse.Namespace) -> None:
     with Device.open(options.home(args)) as device:
-        output.show(device.status()._asdict() | {"home": device.home}, args.json)
+        record = device.status()._asdict() | {"home": device.home}
+    tunnels = []
+    if os.path.isdir(os.path.join(device.home, "agent")):
+        from ska.agent.wireguard import report
+
+        tunnels = report.describe(device.home)
+    output.show(record | ({"wireguard": tunnels} if tunnels and args.json else {}), args.json)
+    if tunnels and not args.json:
+        print()
+        output.show_all(tunnels, as_json=False)
 
 
 def peers_options(parser: argparse.ArgumentParser) -> None:

@@ -1,0 +1,132 @@
+"""The agent's HTTP listeners: mutual TLS for consumers, and a plain one for monitoring."""
+
+import asyncio
+import json
+import logging
+import os
+import ssl
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Protocol
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from ska.agent import etsi, skip
+from ska.agent.consumers import Consumers
+from ska.agent.folder import Json
+from ska.agent.keys import Keys
+from ska.agent.metrics import Metrics
+from ska.agent.requests import Rejected
+from ska.agent.wireguard.report import Row
+from ska.errors import ConfigError, SkaError
+from ska.logs import log, logger
+from ska.server.config import Address
+
+_MONITORING = ("/health", "/metrics")
+_HANDSHAKE_SECONDS = 10
+_IDLE_SECONDS = 300
+_STOP_SECONDS = 2
+_BACKLOG = 1024
+
+
+class Watched(Protocol):
+    def problems(self) -> list[str]: ...
+
+    def tunnels(self) -> list[Row]: ...
+
+
+class Handlers:
+    def __init__(self, keys: Keys, consumers: Consumers, metrics: Metrics, agent: Watched) -> None:
+        self._keys = keys
+        self._consumers = consumers
+        self._metrics = metrics
+        self._agent = agent
+
+    async def consumer(self, request: web.BaseRequest) -> web.Response:
+        api, name = (etsi, "etsi") if request.path.startswith(etsi.PREFIX) else (skip, "skip")
+        try:
+            self._admit(request)
+            if request.path in _MONITORING:
+                return await self.monitor(request)
+            body = await api.answer(request, self._keys)
+            # The request may have waited, for its own body or for the key server.
+            self._admit(request)
+            status = 200
+        except SkaError as error:
+            status, body = api.failure(error)
+            # Not the path, which may hold a key that was pasted in place of an id.
+            level = logging.ERROR if status >= 500 else logging.WARNING
+            log("request failed", level, api=name, status=status, **_facts(request, error))
+        except ConnectionError:
+            raise
+        except Exception:
+            logger.exception("a request failed")
+            status, body = api.failure(Rejected(500, "the agent failed; see its log"))
+        self._metrics.requests.labels(name, status).inc()
+        return _json(status, body)
+
+    async def monitor(self, request: web.BaseRequest) -> web.Response:
+        if request.path == "/metrics":
+            text = self._metrics.render(self._agent.tunnels())
+            return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+        if request.path != "/health":
+            return _json(404, {"message": "no such path; use /health or /metrics"})
+        if problems := self._agent.problems():
+            return _json(503, {"status": "failing", "problems": problems})
+        return _json(200, {"status": "ok"})
+
+    def _admit(self, request: web.BaseRequest) -> None:
+        tls = request.get_extra_info("ssl_object")
+        certificate = tls and tls.getpeercert(binary_form=True)
+        if not (certificate and self._consumers.allows(certificate)):
+            raise Rejected(401, "this consumer was revoked; make another with `ska consumer`")
+
+
+def _facts(request: web.BaseRequest, error: SkaError) -> dict[str, str]:
+    subject = request.get_extra_info("peercert", {}).get("subject", ())
+    return {"consumer": subject[0][0][1] if subject else "", "reason": str(error)}
+
+
+def _json(status: int, body: Json) -> web.Response:
+    # A GET takes a key, so nothing may keep or repeat its answer.
+    headers = {"Content-Type": "application/json", "Cache-Control": "no-store"}
+    if status == 405:
+        headers["Allow"] = "GET"
+    return web.Response(status=status, body=json.dumps(body).encode(), headers=headers)
+
+
+@asynccontextmanager
+async def listening(
+    handler: Callable[[web.BaseRequest], Awaitable[web.Response]],
+    address: Address,
+    context: ssl.SSLContext | None,
+    option: str,
+) -> AsyncIterator[None]:
+    http = web.Server(
+        handler,
+        handler_cancellation=True,
+        access_log=None,
+        auto_decompress=False,
+        keepalive_timeout=_IDLE_SECONDS,
+    )
+    try:
+        server = await asyncio.get_running_loop().create_server(
+            http,
+            *address,
+            ssl=context,
+            ssl_handshake_timeout=_HANDSHAKE_SECONDS if context else None,
+            backlog=_BACKLOG,
+        )
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise ConfigError(
+            f"cannot listen on {address}: {reason}; "
+            f"stop what uses it, or give another address with {option}"
+        ) from None
+    try:
+        yield
+    finally:
+        server.close()
+        http.pre_shutdown()
+        await http.shutdown(_STOP_SECONDS)

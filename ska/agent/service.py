@@ -1,0 +1,163 @@
+"""`ska agent`: starting the parts in a safe order, and stopping them."""
+
+import asyncio
+import ipaddress
+import logging
+import os
+import signal
+import socket
+from base64 import b64decode
+from contextlib import AsyncExitStack, suppress
+
+from ska.agent.config import Config
+from ska.agent.consumers import Consumers
+from ska.agent.folder import Folder
+from ska.agent.keys import Keys, in_thread
+from ska.agent.listener import Handlers, listening
+from ska.agent.metrics import Metrics
+from ska.agent.upkeep import Upkeep
+from ska.agent.wireguard import report, tool
+from ska.agent.wireguard.keeper import Keeper
+from ska.agent.wireguard.report import Report, Row
+from ska.device import Device
+from ska.errors import Refused, SkaError, StorageError
+from ska.logs import log
+
+# Less than the ten seconds that common ETSI 014 clients wait.
+KEY_SERVER_SECONDS = 8
+_REPORT_SECONDS = 0.25
+_LOCAL_HOSTS = ("localhost", "127.0.0.1", "::1")
+
+
+class Agent:
+    """Run it only while holding `Folder.claim`."""
+
+    def __init__(self, device: Device, config: Config) -> None:
+        self._device = device
+        self._config = config
+        self._folder = Folder(device.home)
+        self._metrics = Metrics()
+        self._keepers = [Keeper(each, device, self._metrics) for each in config.wireguard]
+        peers = (peer.name for each in config.wireguard for peer in each.peers)
+        self._upkeep = Upkeep(device, config.rekey_every, peers, self._judge, self._metrics)
+        self._stop = asyncio.Event()
+
+    def problems(self) -> list[str]:
+        parts: list[Upkeep | Keeper] = [self._upkeep, *self._keepers]
+        return [part.problem for part in parts if part.problem]
+
+    def tunnels(self) -> list[Row]:
+        return [row for keeper in self._keepers for row in keeper.rows()]
+
+    async def run(self) -> None:
+        """Serve until a signal comes. However this ends, the tunnels are closed."""
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(number, self._stop.set)
+        async with AsyncExitStack() as stack:
+            try:
+                # All of them, so that one missing interface leaves no other open.
+                starts = (keeper.start() for keeper in self._keepers)
+                for error in await asyncio.gather(*starts, return_exceptions=True):
+                    if error:
+                        raise error
+                # On disk before any real key is in, so that `close_tunnels` knows of them all.
+                report.save(self._folder, Report(self.tunnels(), stopped=not self._keepers))
+                await self._listen(stack)
+                await self._serve()
+            finally:
+                for keeper in self._keepers:
+                    keeper.stop()
+                _close(self._folder, self.tunnels())
+        log("stopped")
+
+    async def _listen(self, stack: AsyncExitStack) -> None:
+        config, consumers = self._config, Consumers(self._folder, self._device.name)
+        hosts = dict.fromkeys((*_LOCAL_HOSTS, config.listen.host, *config.hosts))
+        context = consumers.server_context([h for h in hosts if h not in ("0.0.0.0", "::")])  # noqa: S104
+        handlers = Handlers(Keys(self._device, self._metrics), consumers, self._metrics, self)
+        await stack.enter_async_context(
+            listening(handlers.consumer, config.listen, context, "--listen")
+        )
+        if config.metrics:
+            await stack.enter_async_context(
+                listening(handlers.monitor, config.metrics, None, "--metrics")
+            )
+        log("listening", device=self._device.name, address=str(config.listen))
+        if not _is_loopback(config.listen.host):
+            log(
+                "keys reach consumers under classical TLS; keep that network where nobody records",
+                logging.WARNING,
+            )
+
+    async def _serve(self) -> None:
+        upkeep = asyncio.create_task(self._upkeep.run())
+        writers = [asyncio.create_task(keeper.run()) for keeper in self._keepers]
+        writers.append(asyncio.create_task(self._report()))
+        _tell_systemd("READY=1")
+        # None of them ends but by a signal or a bug, and either stops them all.
+        done, _ = await asyncio.wait([upkeep, *writers], return_when=asyncio.FIRST_COMPLETED)
+        self._stop.set()
+        upkeep.cancel()
+        for keeper in self._keepers:
+            keeper.stop()
+        # Not cancelled: a write that was under way would land after the closing one.
+        await asyncio.wait(writers)
+        for task in done:
+            task.result()
+
+    async def _report(self) -> None:
+        saved, failed = self.tunnels(), False
+        while not self._stop.is_set():
+            _tell_systemd("WATCHDOG=1")
+            if (rows := self.tunnels()) != saved:
+                try:
+                    await in_thread(report.save, self._folder, Report(rows, stopped=False))
+                    saved, failed = rows, False
+                except StorageError as error:
+                    if not failed:
+                        log(str(error), logging.ERROR)
+                    failed = True
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_REPORT_SECONDS if self._keepers else 5):
+                    await self._stop.wait()
+
+    def _judge(self, peer: str, refusal: Refused | None) -> None:
+        for keeper in self._keepers:
+            keeper.judge(peer, refusal)
+
+
+def close_tunnels(folder: Folder) -> int:
+    """Close what a killed agent left open, and return how many tunnels that was."""
+    left = report.load(folder)
+    if left is None or left.stopped:
+        return 0
+    _close(folder, list(left.rows))
+    return len(left.rows)
+
+
+def _close(folder: Folder, rows: list[Row]) -> None:
+    failures = []
+    for name in {row.interface for row in rows}:
+        try:
+            tool.close(name, [b64decode(row.public_key) for row in rows if row.interface == name])
+        except SkaError as error:
+            failures.append(error)
+    if failures:
+        raise failures[0]
+    if rows:
+        closed = [row._replace(closed=True, handshake=False) for row in rows]
+        report.save(folder, Report(closed, stopped=True))
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _tell_systemd(state: str) -> None:
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notifier:
+            abstract = "\0" + address[1:] if address.startswith("@") else address
+            notifier.sendto(state.encode(), socket.MSG_DONTWAIT, abstract)

@@ -1,0 +1,1 @@
+"""Fresh preshared keys for WireGuard peers, as docs/wireguard.md specifies."""

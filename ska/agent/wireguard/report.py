@@ -1,0 +1,74 @@
+"""What the agent leaves on disk about its tunnels, for `ska status` and `ska agent --close`."""
+
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ska.agent.folder import Folder, Json, encode
+
+FILE = "wireguard.json"
+
+
+class Row(NamedTuple):
+    interface: str
+    peer: str
+    public_key: str
+    period: float
+    installed_at: float | None
+    """When the latest real key went in, as a Unix time."""
+    closed: bool
+    """Whether a random key has gone in since."""
+    handshake: bool
+    problem: str
+
+    def state(self, now: float) -> str:
+        if self.installed_at is None:
+            return "waiting"
+        overdue = now > self.installed_at + self.period + max(2, self.period / 8)
+        return "stale" if self.closed or overdue else "fresh"
+
+    def key_age(self, now: float) -> float | None:
+        return None if self.closed or self.installed_at is None else now - self.installed_at
+
+
+class Report(NamedTuple):
+    rows: Sequence[Row]
+    stopped: bool
+    """Whether every tunnel was closed when the agent ended."""
+
+
+def save(folder: Folder, report: Report) -> None:
+    data = {"stopped": report.stopped, "tunnels": [row._asdict() for row in report.rows]}
+    with folder.locked() as locked:
+        locked.replace({FILE: encode(data)})
+
+
+def load(folder: Folder) -> Report | None:
+    def decode(data: Json) -> Report:
+        return Report([Row(**row) for row in data["tunnels"]], data["stopped"])
+
+    return folder.load(FILE, decode)
+
+
+def describe(home: str) -> list[dict[str, object]]:
+    """The rows of `ska status`."""
+    folder = Folder(home)
+    report = load(folder)
+    if report is None:
+        return []
+    now, ended = time.time(), ""
+    if report.stopped:
+        ended = "the agent is not running"
+    elif not folder.is_claimed():
+        ended = "the agent was killed; start it, or run `ska agent --close`"
+    return [
+        {
+            "interface": row.interface,
+            "peer": row.peer,
+            "state": "stale" if ended else row.state(now),
+            "key_age": None if (age := row.key_age(now)) is None else max(0, int(age)),
+            "handshake": row.handshake,
+            "problem": ended or row.problem or None,
+        }
+        for row in report.rows
+    ]

@@ -1,0 +1,155 @@
+"""Hosts in namespaces of their own, with wireguard-go, around a router with the key server."""
+
+import os
+import shutil
+import subprocess
+from base64 import b64encode
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import pytest
+
+from bench.net import Namespace, Unavailable
+from ska.agent.throwaway import AGENT, AgentProcess
+from ska.agent.wireguard import report
+from ska.server import Server
+from ska.server.throwaway import ServerProcess
+from tests.agent.support import enrol, set_link_lifetime, wait_for
+
+URL = "https://10.99.0.1:8443"
+# What the systemd unit leaves the agent.
+CONFINED = ("setpriv", "--bounding-set", "-all,+net_admin", "--no-new-privs", *AGENT)
+
+
+def namespace():
+    for program in ("wg", "wireguard-go", "ping", "setpriv"):
+        if not shutil.which(program):
+            pytest.skip(f"{program} is absent; run .ci/setup.d/agent.sh")
+    if not os.access("/dev/net/tun", os.W_OK):
+        pytest.skip("wireguard-go needs /dev/net/tun; run as root")
+    try:
+        return Namespace()
+    except Unavailable as error:
+        pytest.skip(str(error))
+
+
+def join(one, one_address, other, other_address, name):
+    one.run("ip", "link", "add", name, "type", "veth", "peer", "name", "eth0", "netns", other.path)
+    for side, device, address in ((one, name, one_address), (other, "eth0", other_address)):
+        side.run("ip", "address", "add", f"{address}/24", "dev", device)
+        side.run("ip", "link", "set", device, "up")
+
+
+def random_key():
+    return b64encode(os.urandom(32)).decode()
+
+
+class Network(ExitStack):
+    def __init__(self, scratch):
+        super().__init__()
+        self.scratch = scratch
+        self.hosts = []
+
+    def start(self, link_lifetime=3600):
+        self.router = self.enter_context(namespace())
+        self.router.sysctl("ipv4.ip_forward", 1)
+        self.router.run("ip", "address", "add", "10.99.0.1/32", "dev", "lo")
+        self.server = self.enter_context(Server.init(self.scratch / "server", URL))
+        set_link_lifetime(self.server, link_lifetime)
+        self.process = ServerProcess(self.server.path, URL, "--workers", "1")
+        self.callback(self.process.kill)
+        self.start_server()
+
+    def start_server(self):
+        with self.router.entered():
+            self.process.start()
+
+    def host(self, name):
+        self.hosts.append(Host(self, name, len(self.hosts) + 1))
+        return self.hosts[-1]
+
+    def pair(self):
+        alice, bob = self.host("alice"), self.host("bob")
+        alice.add_peer(bob)
+        bob.add_peer(alice)
+        return alice, bob
+
+
+class Host:
+    def __init__(self, network, name, number):
+        self.name, self.outer, self.inner = name, f"10.99.{number}.2", f"10.77.0.{number}"
+        self.space = network.enter_context(namespace())
+        join(network.router, f"10.99.{number}.1", self.space, self.outer, f"to{number}")
+        self.space.run("ip", "route", "add", "default", "via", f"10.99.{number}.1")
+        # Every namespace shares the folder of wireguard-go's sockets.
+        self.interface = f"ska{os.urandom(5).hex()}"
+        self.peers = {}
+        self._private_key = random_key()
+        self._daemon = None
+        network.callback(self.down)
+        self.up()
+        self.public_key = self.show("public-key").strip()
+        with self.space.entered():
+            self.home = enrol(network.server, network.scratch, name)
+            self.agent = AgentProcess(self.home, command=CONFINED)
+        network.callback(self.agent.stop)
+
+    def up(self):
+        with self.space.entered():
+            self._daemon = subprocess.Popen(
+                ["wireguard-go", "-f", self.interface],
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+            )
+        wait_for(Path(f"/var/run/wireguard/{self.interface}.sock").exists)
+        self.set("listen-port", "51820", "private-key", "/dev/stdin", key=self._private_key)
+        self.space.run("ip", "address", "add", f"{self.inner}/24", "dev", self.interface)
+        self.space.run("ip", "link", "set", self.interface, "up")
+
+    def down(self):
+        if self._daemon:
+            self._daemon.terminate()
+            self._daemon.wait()
+
+    def set(self, *words, key=""):
+        with self.space.entered():
+            subprocess.run(["wg", "set", self.interface, *words], input=key, text=True, check=True)
+
+    def show(self, what):
+        return self.space.run("wg", "show", self.interface, what)
+
+    def about(self, peer, what):
+        return dict(line.split("\t") for line in self.show(what).splitlines())[peer.public_key]
+
+    def add_peer(self, peer, *, endpoint=True):
+        where = ("endpoint", f"{peer.outer}:51820") if endpoint else ()
+        self.set("peer", peer.public_key, "allowed-ips", f"{peer.inner}/32", *where)
+        self.peers[peer.name] = f'"{peer.public_key}"'
+
+    def configure(self, period=1, max_age=60):
+        lines = [f"[wireguard.{self.interface}]", f"period = {period}", f"max_age = {max_age}"]
+        lines += [f"peers.{name} = {value}" for name, value in self.peers.items()]
+        (self.home / "agent/agent.toml").write_text("\n".join(lines))
+
+    def start(self, **timing):
+        self.configure(**timing)
+        with self.space.entered():
+            self.agent.start()
+
+    def key(self, peer):
+        return self.about(peer, "preshared-keys")
+
+    def shared_key(self, peer):
+        key = self.key(peer)
+        return key if key == peer.key(self) != "(none)" else None
+
+    def handshake(self, peer):
+        return int(self.about(peer, "latest-handshakes"))
+
+    def reaches(self, peer):
+        with suppress(Unavailable):
+            return bool(self.space.run("ping", "-c1", "-W1", peer.inner))
+        return False
+
+    def status(self, peer):
+        return next(row for row in report.describe(str(self.home)) if row["peer"] == peer.name)

@@ -1,0 +1,70 @@
+import json
+import ssl
+
+import httpx
+import pytest
+
+from tests.agent.support import assert_one_line, client, ska, ska_json
+
+ENC = "/api/v1/keys/bob/enc_keys"
+
+
+def context(trusted, own=None):
+    made = ssl.create_default_context(cafile=trusted / "ca.pem")
+    made.verify_flags |= ssl.VERIFY_X509_STRICT
+    if own:
+        made.load_cert_chain(own / "cert.pem", own / "key.pem")
+    return made
+
+
+def test_revoking_ends_an_open_connection_and_no_other_consumer(site, alice, tmp_path):
+    home = ("--home", site.homes["alice"])
+    assert ska_json("consumer", "Router", *home, "-o", tmp_path / "a")["sae_id"] == "alice"
+    assert (tmp_path / "a/key.pem").stat().st_mode & 0o077 == 0
+    assert [row["name"] for row in ska_json("consumer", *home)] == ["router", "throwaway"]
+    assert_one_line(ska("consumer", "router", *home, "-o", tmp_path / "b"), 1, "already")
+
+    with client(site.alice, context(tmp_path / "a", tmp_path / "a")) as router:
+        assert router.get(ENC).status_code == 200
+        ska_json("consumer", "router", *home, "--revoke")
+        # The name is free again, but the old certificate stays revoked.
+        ska_json("consumer", "router", *home, "-o", tmp_path / "b")
+        for path in (ENC, "/key?remoteSystemID=bob", "/metrics"):
+            answer = router.get(path)
+            assert answer.status_code == 401
+            assert "revoked" in answer.json()["message"]
+    assert alice.get(ENC).status_code == 200
+
+
+@pytest.mark.parametrize("who", ["nobody", "bob's consumer", "the device itself"])
+def test_a_stranger_fails_the_handshake(site, who):
+    tls = context(site.alice.bundle, site.bob.bundle if who == "bob's consumer" else None)
+    if who == "the device itself":
+        tls.load_cert_chain(site.homes["alice"] / "state/tls.pem")
+    with client(site.alice, tls) as stranger, pytest.raises(httpx.TransportError):
+        stranger.get(ENC)
+
+
+def test_tls_1_2_works(site):
+    tls = context(site.alice.bundle, site.alice.bundle)
+    tls.maximum_version = ssl.TLSVersion.TLSv1_2
+    with client(site.alice, tls) as router:
+        assert router.get("/health").json() == {"status": "ok"}
+
+
+def test_existing_files_are_kept_and_no_consumer_is_made(site, tmp_path):
+    home = ("--home", site.homes["bob"])
+    (tmp_path / "key.pem").write_text("mine")
+    assert_one_line(ska("consumer", "app", *home, "-o", tmp_path), 1, "already exists")
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"key.pem": "mine"}
+    assert_one_line(ska("consumer", "app", *home, "--revoke"), 1, "no consumer app")
+    assert ska("consumer", "app", *home).returncode == 2
+
+
+def test_an_unknown_format_is_named(site, tmp_path):
+    folder = site.homes["carol"] / "agent"
+    folder.mkdir(exist_ok=True)
+    (folder / "00.consumer").write_text(json.dumps({"format": 2}))
+    done = ska("consumer", "--home", site.homes["carol"])
+    (folder / "00.consumer").unlink()
+    assert_one_line(done, 1, "has format 2")

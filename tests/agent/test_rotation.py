@@ -1,0 +1,264 @@
+"""The state machine on a simulated network, with real key trees behind it."""
+
+import random
+from contextlib import suppress
+
+import pytest
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ska.agent.wireguard import rotation
+from ska.agent.wireguard.rotation import Collect, Issue, Message, Party, Send, Timing
+from ska.errors import AuthenticationFailed, KeyUnavailable
+from ska.protocol import keyid
+from ska.protocol.secret import Secret
+from ska.protocol.tree import Link, SessionKey
+
+TIMING = Timing(120, 180)
+ISSUER, COLLECTOR = 0, 1
+
+
+def public(private):
+    return X25519PrivateKey.from_private_bytes(private).public_key().public_bytes_raw()
+
+
+PRIVATE = sorted((bytes([n]) * 32 for n in (1, 2)), key=public)
+PARTIES = [Party(name, public(key)) for name, key in zip(("a", "b"), PRIVATE, strict=True)]
+
+
+class World:
+    def __init__(self):
+        self.now = 0.0
+        self.random = random.Random(1).randbytes
+        self.links = [Link.plant(1, 0, 10**9, Secret(bytes(32)))] * 2
+        self.ends = [self.begin(side) for side in (ISSUER, COLLECTOR)]
+        self.flying, self.recorded, self.taking = [], [], {}
+        self.taken = [0, 0]
+        self.installed = [[], []]
+        self.reachable = {ISSUER, COLLECTOR}
+
+    def begin(self, side, peer=None):
+        peer = peer or PARTIES[1 - side]
+        return rotation.begin(
+            PARTIES[side], Secret(PRIVATE[side]), peer, TIMING, self.random, self.now
+        )
+
+    def restart(self, side):
+        self.ends[side] = self.begin(side)
+        self.taking.pop(side, None)
+
+    def act(self, side, action):
+        if isinstance(action, Send):
+            self.flying.append((1 - side, action.datagram))
+            self.recorded.append((1 - side, action.datagram))
+        elif action is not None:
+            assert side not in self.taking
+            self.taking[side] = action
+            self.taken[side] += 1
+        end, seen = self.ends[side], self.installed[side]
+        if end.keyed_at is not None and end.key not in seen[-1:]:
+            assert end.key not in seen, "an old key came back"
+            seen.append(end.key)
+
+    def deliver(self, side, datagram):
+        self.act(side, self.ends[side].receive(datagram, self.now))
+
+    def finish(self, side, fail=False):
+        action, key = self.taking.pop(side), None
+        if isinstance(action, Issue) and not fail:
+            self.links[side], (key,) = self.links[side].issue("b", 1, 127, self.random)
+        elif not fail:
+            with suppress(KeyUnavailable):
+                ids = [keyid.parse(action.key_id)]
+                self.links[side], (key,) = self.links[side].collect("a", ids)
+        self.act(side, self.ends[side].finish(key, self.now))
+
+    def tick(self, seconds):
+        self.now += seconds
+        for side, end in enumerate(self.ends):
+            action = end.tick(self.now)
+            self.act(side, action if 1 - side in self.reachable else None)
+
+    def settle(self, until=lambda: False):
+        for _ in range(1000):
+            if until() or not (self.flying or self.taking):
+                return
+            if self.flying:
+                self.deliver(*self.flying.pop(0))
+            else:
+                self.finish(next(iter(self.taking)))
+        raise AssertionError("the ends never fall silent")
+
+    def run(self, seconds):
+        for _ in range(seconds):
+            self.tick(1)
+            self.settle()
+
+    @property
+    def agreed(self):
+        return self.ends[ISSUER].key == self.ends[COLLECTOR].key
+
+    def offer(self):
+        """Stop where the collector is about to get an offer."""
+        self.tick(1)
+        self.settle(lambda: ISSUER in self.taking and not self.flying)
+        self.finish(ISSUER)
+        return self.flying.pop()[1]
+
+    def forge(self, datagram, **change):
+        """As someone who has broken X25519, and so holds the gate key."""
+        message = Message(*rotation._BODY.unpack_from(datagram, rotation.HEADER_BYTES))
+        return self.ends[ISSUER]._send(message._replace(**change)).datagram
+
+
+@pytest.fixture
+def world():
+    return World()
+
+
+def test_ends_that_start_together_use_one_key_a_period(world):
+    assert not world.agreed
+    for _ in range(600):
+        world.run(1)
+        assert world.agreed
+    assert world.taken == [5, 5]
+    assert world.installed[ISSUER] == world.installed[COLLECTOR]
+
+
+@pytest.mark.parametrize("public_end", [ISSUER, COLLECTOR])
+@pytest.mark.parametrize("restarted", [ISSUER, COLLECTOR])
+def test_one_end_behind_nat_is_enough(world, public_end, restarted):
+    world.reachable = {public_end}
+    world.run(5)
+    assert world.agreed
+    world.restart(restarted)
+    world.run(20)
+    assert world.agreed
+
+
+def test_a_key_gives_way_to_a_random_one_at_its_maximum_age(world):
+    world.run(1)
+    key, world.reachable = world.ends[ISSUER].key, set()
+    world.run(179)
+    assert world.agreed
+    world.run(1)
+    assert not world.agreed
+    assert all(end.keyed_at is None and end.key != key for end in world.ends)
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_replays_take_no_key_and_install_none(world, restart):
+    world.run(300)
+    recorded, taken = list(world.recorded), list(world.taken)
+    if restart:
+        world.restart(ISSUER)
+        world.restart(COLLECTOR)
+    keys = [end.key for end in world.ends]
+    for side, datagram in recorded:
+        world.deliver(side, datagram)
+        if not restart:
+            world.settle()
+    assert (world.taken, [end.key for end in world.ends]) == (taken, keys)
+
+
+def test_an_altered_or_reflected_offer_changes_nothing(world):
+    offer = world.offer()
+    altered = [offer[:at] + bytes([offer[at] ^ 1]) + offer[at + 1 :] for at in range(len(offer))]
+    for datagram in (*altered, offer[:-1], offer + b"\0", b""):
+        with pytest.raises(AuthenticationFailed):
+            world.deliver(COLLECTOR, datagram)
+    with pytest.raises(AuthenticationFailed):
+        world.deliver(ISSUER, offer)
+
+    world.deliver(COLLECTOR, offer)
+    world.settle()
+    assert world.agreed
+    assert world.taken == [1, 1]
+
+
+@pytest.mark.parametrize(
+    "peer", [PARTIES[ISSUER]._replace(name="c"), Party("a", public(bytes([3]) * 32))]
+)
+def test_names_and_public_keys_are_bound(world, peer):
+    with pytest.raises(AuthenticationFailed):
+        world.begin(COLLECTOR, peer).receive(world.offer(), world.now)
+
+
+def test_an_offer_that_is_held_back_expires(world):
+    offer = world.offer()
+    world.now += rotation.CHALLENGE_SECONDS
+    world.deliver(COLLECTOR, offer)
+    assert world.taken[COLLECTOR] == 0
+
+
+def test_the_gate_key_alone_installs_nothing(world):
+    offer = world.offer()
+    world.deliver(COLLECTOR, world.forge(offer, proof=bytes(32)))
+    world.finish(COLLECTOR)
+    proof = Message(*rotation._BODY.unpack_from(offer, rotation.HEADER_BYTES)).proof
+    world.deliver(ISSUER, world.ends[COLLECTOR]._send(Message(bytes(16), proof=proof)).datagram)
+    assert world.installed == [[], []]
+    world.run(8)
+    assert world.agreed
+
+
+def test_the_gate_key_alone_causes_few_calls_and_burns_no_consumers_key(world):
+    offer, collector = world.offer(), world.ends[COLLECTOR]
+    _, (consumers,) = world.links[ISSUER].issue("b", 1, 32, world.random)
+    world.deliver(COLLECTOR, world.forge(offer, key_id=keyid.read_hex(consumers.id)))
+    assert world.taken[COLLECTOR] == 0
+
+    for _ in range(400):
+        world.now += 0.05
+        world.deliver(COLLECTOR, world.forge(offer, echo=collector._nonce))
+        if COLLECTOR in world.taking:
+            world.finish(COLLECTOR, fail=True)
+    assert world.taken[COLLECTOR] == 4
+
+
+def test_a_key_of_another_length_is_not_used(world):
+    action = world.ends[COLLECTOR].receive(world.offer(), world.now)
+    assert isinstance(action, Collect)
+    short = SessionKey(action.key_id, b"\0", "a", 0)
+    assert world.ends[COLLECTOR].finish(short, world.now) is None
+
+
+@pytest.mark.parametrize("side", [ISSUER, COLLECTOR])
+def test_a_barred_end_stays_closed_until_it_is_let_back(world, side):
+    world.run(120)
+    world.tick(1)
+    world.settle(lambda: side in world.taking)
+    world.ends[side].bar(True)
+    world.run(300)
+    assert len(world.installed[side]) == 1
+    assert world.ends[side].keyed_at is None
+    world.ends[side].bar(False)
+    world.run(8)
+    assert world.agreed
+
+
+@settings(max_examples=150)
+@given(st.integers(0, 2**32), st.integers(1, 400))
+def test_the_ends_converge_after_any_faults(seed, steps):
+    world, dice = World(), random.Random(seed)
+    for _ in range(steps):
+        roll, side = dice.random(), dice.randrange(2)
+        if roll < 0.55 and world.flying:
+            flown = world.flying.pop(dice.randrange(len(world.flying)))
+            if roll < 0.45:
+                world.deliver(*flown)
+        elif roll < 0.7 and side in world.taking:
+            world.finish(side, fail=dice.random() < 0.2)
+        elif roll < 0.85 and world.recorded:
+            world.deliver(*dice.choice(world.recorded[-dice.choice((10, 1000)) :]))
+        elif roll < 0.99:
+            world.tick(dice.choice((0.5, 2, 2, 5, 40)))
+        else:
+            world.restart(side)
+        issuer, collector = world.ends
+        if not issuer._due(world.now) and collector.keyed_at is not None:
+            assert world.agreed
+        assert all(key in world.installed[COLLECTOR] for key in world.installed[ISSUER])
+    world.run(15)
+    assert world.agreed
