@@ -1,0 +1,1 @@
+"""`bench peers`: SKA beside its baselines, in one run."""

@@ -1,0 +1,92 @@
+"""`bench peers`: its options, and the order of its parts."""
+
+import argparse
+import math
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import psutil
+
+from bench import options
+from bench.peers import parts, scale
+from bench.peers.race import Race
+from bench.peers.targets import outcomes
+from bench.peers.view import sections
+from bench.results import Results
+
+__all__ = ["add_options", "run", "sections"]
+
+# Each part's entrants, and its usual number of rounds.
+PARTS = {
+    "enrol": (parts.enrol, 10),
+    "users": (parts.users, 5),
+    "keys": (parts.keys, 6),
+    "entropy": (parts.entropy, 2),
+    "scale": (scale.scale, 10),
+}
+USUAL = [part for part in PARTS if part != "scale"]
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--part",
+        type=options.list_of(options.one_of([*PARTS, "all"])),
+        default=USUAL,
+        metavar="LIST",
+        help=f"{', '.join(PARTS)} or all (default: all but scale, which needs 1 GB of disk)",
+    )
+    parser.add_argument(
+        "--runs",
+        type=options.number(int, 1, 1000),
+        metavar="N",
+        help="rounds, in each of which every entrant has a turn (default: 2 to 10, by part)",
+    )
+    for flag, default, least, most, summary in (
+        ("--users", 25, 1, 200, "users at once"),
+        ("--devices", 100_000, scale.SMALL, 10_000_000, "devices in the large store"),
+        ("--peers", 1000, scale.SMALL, 100_000, "peers in the large home"),
+    ):
+        parser.add_argument(
+            flag,
+            type=options.number(int, least, most),
+            default=default,
+            metavar="N",
+            help=f"{summary} (default: %(default)s)",
+        )
+
+
+def _file_system(path: Path) -> str:
+    mounts = [m for m in psutil.disk_partitions(all=True) if path.is_relative_to(m.mountpoint)]
+    # Of two mounts on one folder, the later hides the earlier.
+    return max(reversed(mounts), key=lambda m: len(m.mountpoint)).fstype if mounts else "unknown"
+
+
+def _record_ratios(results: Results) -> None:
+    """Copy the table into the result file, for scripts."""
+    for cell in results.cells:
+        cell.info.pop("targets", None)
+    for outcome in outcomes(results.cells):
+        if outcome.ours:
+            goal, ratio = outcome.goal, outcome.ratio
+            outcome.ours.info.setdefault("targets", []).append(
+                {
+                    "baseline": goal.baseline,
+                    "measure": goal.series or "samples_ms",
+                    "ratio": None if math.isnan(ratio.value) else ratio.value,
+                    "at_least" if goal.faster else "at_most": goal.factor,
+                    "result": outcome.verdict(ratio),
+                }
+            )
+
+
+def run(args: argparse.Namespace, results: Results) -> None:
+    for part in PARTS if "all" in args.part else args.part:
+        enter, rounds = PARTS[part]
+        with ExitStack() as stack:
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-peers-")))
+            race = Race(results, part, stack, scratch)
+            enter(race, args)
+            race.run(args.runs or rounds, {"file_system": _file_system(scratch.resolve())})
+        _record_ratios(results)
+        results.save()

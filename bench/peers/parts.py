@@ -1,0 +1,162 @@
+"""SKA and its baselines, entered in races. `targets.py` says which are compared."""
+
+import argparse
+import os
+import random
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from bench import machine
+from bench.agreement import crowd, trial
+from bench.agreement.target import Target, open_target
+from bench.errors import BenchError
+from bench.peers import kerberos
+from bench.peers.cosmian import Prototype, cosmian
+from bench.peers.programs import ProgramError, locate, own_script, require, run
+from bench.peers.race import Race, Step, timed
+from bench.results import Cell
+from bench.tls.contenders import Contender
+from bench.tls.pair import linked_pair
+from bench.tls.rig import Rig
+from ska import Device
+
+SCHEME = "hybrid"
+BATCH = 100
+TICKETS = 5000
+ENTROPY_BYTES = 1_000_000
+# One certificate each way, as `openssl s_server` would be given, is the cheapest mutual handshake.
+HANDSHAKE = Contender("X25519MLKEM768", "mldsa65", mutual=True, intermediate=False)
+# About the size of a link's state.
+_STATE = bytes(1024)
+
+
+def _server(race: Race, profile: str = "default", kms: Path | None = None) -> Target:
+    settings = argparse.Namespace(scheme=[SCHEME], profile=profile, kms=kms)
+    return race.stack.enter_context(open_target(settings, 0))
+
+
+def _handshake(race: Race) -> Step:
+    rig = race.stack.enter_context(Rig())
+
+    def step(cell: Cell) -> None:
+        measures = rig.connect(HANDSHAKE)
+        # Only the server's first answer shows that it has authenticated the client.
+        cell.add(measures["first_byte_ms"], **measures)
+
+    return step
+
+
+def enrol(race: Race, _: argparse.Namespace) -> None:
+    def add(work: str, server: Target, how: trial.Trial, repeats: int) -> None:
+        race.add(work, partial(trial.attempt, server, how), repeats, scheme=SCHEME)
+
+    trial.gnu_time()
+    embedded = _server(race)
+    add("library", embedded, trial.library, 20)
+    add("process", embedded, trial.process, 3)
+    race.add("handshake", _handshake(race), 20)
+    with race.optional("library-cosmian", "paper-cosmian", "prototype"):
+        kms = race.stack.enter_context(cosmian(race.folder("kms")))
+        add("library-cosmian", _server(race, kms=kms.config), trial.library, 20)
+        add("paper-cosmian", _server(race, "paper", kms.config), trial.process, 2)
+        race.add("prototype", timed(Prototype(kms).agree))
+
+
+def _prototype_crowd(prototype: Prototype, count: int, cell: Cell) -> None:
+    def user() -> float:
+        prototype.agree()
+        return (time.perf_counter() - start) * 1000
+
+    with ThreadPoolExecutor(count) as pool:
+        start = time.perf_counter()
+        running = [pool.submit(user) for _ in range(count)]
+    cell.record(all_done_ms=(time.perf_counter() - start) * 1000)
+    for future in running:
+        try:
+            cell.add(future.result())
+        except ProgramError as error:
+            cell.fail(str(error))
+
+
+def users(race: Race, args: argparse.Namespace) -> None:
+    server, count = _server(race), args.users
+    cores = min(count, len(machine.usable_cores()))
+    pool = race.stack.enter_context(crowd.generators(server, cores))
+
+    def processes(cell: Cell) -> None:
+        with server.users(SCHEME, count) as entrants, ThreadPoolExecutor(count) as threads:
+            start = time.perf_counter()
+            running = [threads.submit(_enrol_command, *user, start) for user in entrants]
+            times = [future.result() for future in running]
+            for user in entrants:
+                server.verify(user)
+        cell.record(all_done_ms=max(times))
+        for elapsed in times:
+            cell.add(elapsed)
+
+    race.add("threads", partial(crowd.release, server, pool), 3, scheme=SCHEME, users=count)
+    race.add("processes", processes, scheme=SCHEME, users=count)
+    with race.optional("prototypes"):
+        prototype = Prototype(race.stack.enter_context(cosmian(race.folder("kms"))))
+        step = partial(_prototype_crowd, prototype, count)
+        race.add("prototypes", step, users=count)
+
+
+def _enrol_command(invite: Path, home: Path, start: float) -> float:
+    run([own_script("ska"), "enroll", invite, "--home", home], env=trial.child_environment())
+    return (time.perf_counter() - start) * 1000
+
+
+def _durable_writes(folders: list[str]) -> None:
+    """The least that atomic replacement takes: write, sync, rename, and sync the folder."""
+    for folder in folders:
+        draft = os.path.join(folder, "draft")
+        handle = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+        os.write(handle, _STATE)
+        os.fsync(handle)
+        os.close(handle)
+        os.replace(draft, os.path.join(folder, "state"))
+        handle = os.open(folder, os.O_RDONLY)
+        os.fsync(handle)
+        os.close(handle)
+
+
+def agree(issuer: Device, collector: Device, count: int = 1) -> None:
+    """Issue `count` keys at one device, collect them at the other, and compare them."""
+    issued = issuer.sessions(collector.name, count)
+    collected = collector.collect_many(issuer.name, [key.id for key in issued])
+    if [key.reveal() for key in issued] != [key.reveal() for key in collected]:
+        raise BenchError("two devices hold different keys; this is a fault in SKA")
+
+
+def keys(race: Race, _: argparse.Namespace) -> None:
+    pair = race.stack.enter_context(linked_pair())
+    alice, bob = (race.stack.enter_context(Device.open(end.home)) for end in pair)
+    folders = [str(race.folder(name)) for name in ("first", "second")]
+    race.add("key", timed(partial(agree, alice, bob)), 50, scheme=SCHEME)
+    race.add("writes", timed(partial(_durable_writes, folders)), 50)
+    race.add("handshake", _handshake(race), 50)
+    race.add("batch", timed(partial(agree, alice, bob, BATCH), BATCH), 20, scheme=SCHEME)
+    with race.optional("kdc"):
+        require(kerberos.PROGRAMS, kerberos.REMEDY)
+        realm = race.stack.enter_context(kerberos.realm(race.folder("realm")))
+        race.add("kdc", timed(partial(realm.fetch_tickets, TICKETS), TICKETS))
+
+    command = partial(run, env=trial.child_environment())
+    session = [own_script("ska"), "session", "--home", str(alice.home), "--peer", bob.name]
+    race.add("session", timed(partial(command, session)), 6, scheme=SCHEME)
+    race.add("python", timed(partial(command, [sys.executable, "-c", "pass"])), 6)
+
+
+def entropy(race: Race, _: argparse.Namespace) -> None:
+    sample = race.folder("entropy") / "sample.bin"
+    # Seeded, since `entropy report` rightly fails a small share of good samples.
+    sample.write_bytes(random.Random(0).randbytes(ENTROPY_BYTES))  # noqa: S311
+    report = [own_script("entropy"), "report", str(sample)]
+    race.add("entropy", timed(partial(run, report, env=trial.child_environment())))
+    with race.optional("ea_non_iid"):
+        assess = [locate("ea_non_iid"), sample.name, "8"]
+        race.add("ea_non_iid", timed(partial(run, assess, cwd=sample.parent)), warm_up=False)

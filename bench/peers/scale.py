@@ -1,0 +1,100 @@
+"""The same work on a small deployment and on a large one."""
+
+import argparse
+import itertools
+import os
+import random
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from bench import progress
+from bench.peers.parts import SCHEME, agree
+from bench.peers.race import Race, timed
+from bench.results import Cell
+from ska import Device, SkaError
+from ska.protocol.secret import Secret
+from ska.server import Server
+from ska.server.store import THE_SERVER
+from ska.server.throwaway import throwaway
+
+SMALL = 10
+HUB = "hub"
+_ROWS_PER_COMMIT = 1000
+_LINK_STATE_BYTES = 64
+
+
+class Deployment:
+    """A running server with `devices` devices, among them a hub with a link to each of `peers`."""
+
+    def __init__(self, server: Server, scratch: Path, devices: int, peers: int) -> None:
+        self._server, self._scratch = server, scratch
+        self._names = (f"device{number}" for number in itertools.count())
+        self._choice = random.Random(0).choice  # noqa: S311
+        self._peers = list(itertools.islice(self._names, peers))
+        self.hub = self._enrol(self._invite(HUB))
+        for name in progress.track(self._peers, f"Linking {peers:,} peers"):
+            with self._enrol(self._invite(name)) as peer:
+                agree(self.hub, peer)
+        self._fill(devices - peers - 1)
+
+    def _invite(self, name: str) -> Path:
+        return Path(self._server.invite(name, self._scratch / f"{name}.invite", scheme=SCHEME).file)
+
+    def _enrol(self, invite: Path) -> Device:
+        return Device.enroll(invite, invite.with_suffix(""))
+
+    def _fill(self, count: int) -> None:
+        """Store the rows that `count` more enrolments would leave, as copies of the hub's.
+
+        Real enrolments would take many minutes for 100,000.
+        """
+        store, now = self._server.store, int(time.time())
+        store.unlock()
+        with store.reading() as records:
+            if (model := records.named(HUB)) is None:
+                raise SkaError("the hub enrolled, but the store has no record of it")
+            identity = records.identity(model.id)
+        expires = now + self._server.config.link_lifetime
+        for done in range(0, count, _ROWS_PER_COMMIT):
+            with store.writing() as records:
+                for _ in range(min(_ROWS_PER_COMMIT, count - done)):
+                    # Random names and ids scatter the rows over the indexes, as real ones do.
+                    device_id, name = os.urandom(len(model.id)), f"d{os.urandom(8).hex()}"
+                    terms = model.terms._replace(device_id=device_id, name=name)
+                    records.add_invite(terms, model.groups, model.keys, now, model.invite_expires)
+                    records.spend_invite(model._replace(id=device_id, terms=terms), identity, now)
+                    state = Secret(os.urandom(_LINK_STATE_BYTES))
+                    records.add_link((device_id, THE_SERVER, 1), expires, state)
+                    records.audit(now, "invited", name)
+                    records.audit(now, "enrolled", name)
+
+    def enrolment(self, cell: Cell) -> None:
+        invite = self._invite(next(self._names))
+        timed(lambda: self._enrol(invite).close())(cell)
+
+    def link(self, cell: Cell) -> None:
+        with self._enrol(self._invite(next(self._names))) as newcomer:
+            timed(partial(agree, self.hub, newcomer))(cell)
+
+    def key(self, cell: Cell) -> None:
+        with Device.open(self._scratch / self._choice(self._peers)) as peer:
+            timed(partial(agree, self.hub, peer))(cell)
+
+
+def scale(race: Race, args: argparse.Namespace) -> None:
+    for size, devices, peers in ("small", SMALL, SMALL), ("large", args.devices, args.peers):
+        server, scratch = race.stack.enter_context(throwaway(workers=2))
+        deployment = Deployment(server, scratch, devices, peers)
+        race.stack.enter_context(deployment.hub)
+        params: dict[str, Any] = {
+            "scheme": SCHEME,
+            "devices": max(devices, peers + 1),
+            "peers": peers,
+        }
+        race.add(f"enrolment-{size}", deployment.enrolment, 3, **params)
+        race.add(f"link-{size}", deployment.link, 3, **params)
+        race.add(f"key-{size}", deployment.key, 30, **params)
+    # Or the first runs would wait for the kernel to write out the set-up.
+    os.sync()

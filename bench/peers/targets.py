@@ -1,0 +1,127 @@
+"""What is compared with what, the goal for each ratio, and where the work differs."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from bench import stats
+from bench.results import Cell
+
+# What each cell measures. Braces are filled from its parameters.
+WORK = {
+    "library": "Enrolment through the library",
+    "process": "`ska enroll`",
+    "library-cosmian": "Enrolment through the library, on Cosmian",
+    "paper-cosmian": "`ska enroll`, paper profile, on Cosmian",
+    "prototype": "the prototype",
+    "handshake": "mutual ML-DSA-65 handshake",
+    "threads": "{users} users at once",
+    "processes": "{users} users, a process each",
+    "prototypes": "as many of the prototype",
+    "key": "One key, issued and collected",
+    "writes": "two bare durable writes",
+    "batch": "Keys in batches of 100",
+    "kdc": "Kerberos service tickets",
+    "session": "`ska session`",
+    "python": "bare Python start",
+    "entropy": "`entropy report`, 1 MB",
+    "ea_non_iid": "NIST's ea_non_iid",
+    "enrolment-large": "Enrolment, {devices:,} devices",
+    "enrolment-small": "enrolment, {devices} devices",
+    "link-large": "Link, {peers:,} peers",
+    "link-small": "link, {peers} peers",
+    "key-large": "Key, {peers:,} peers",
+    "key-small": "key, {peers} peers",
+}
+
+
+@dataclass(frozen=True)
+class Goal:
+    """`work` should be `factor` times faster than `baseline`, or at most that much slower."""
+
+    part: str
+    work: str
+    baseline: str
+    factor: float
+    faster: bool = True
+    series: str | None = None
+
+
+GOALS = (
+    Goal("enrol", "library", "prototype", 100),
+    Goal("enrol", "process", "prototype", 5),
+    Goal("enrol", "paper-cosmian", "prototype", 3),
+    Goal("enrol", "library", "handshake", 1.5, faster=False, series="server_cpu_ms"),
+    Goal("enrol", "library-cosmian", "library", 1.5, faster=False),
+    Goal("users", "threads", "prototypes", 30, series="all_done_ms"),
+    Goal("users", "processes", "prototypes", 3, series="all_done_ms"),
+    Goal("keys", "key", "handshake", 2),
+    Goal("keys", "key", "writes", 1.5, faster=False),
+    Goal("keys", "batch", "kdc", 5, series="per_key_ms"),
+    Goal("keys", "session", "python", 7, faster=False),
+    Goal("entropy", "entropy", "ea_non_iid", 3),
+    Goal("scale", "enrolment-large", "enrolment-small", 1.5, faster=False),
+    Goal("scale", "link-large", "link-small", 1.5, faster=False),
+    Goal("scale", "key-large", "key-small", 1.5, faster=False),
+)
+
+_PROTOTYPE = (
+    "The prototype makes its KMS keys in every run, and starts 15 `ckms` processes, each with a "
+    "new TLS connection. SKA's wrap keys and invites are made beforehand, and it also makes "
+    "identity keys. Only the paper profile on Cosmian has the prototype's Argon2id cost, RSA "
+    "certificates and KMS."
+)
+DIFFERENCES = {
+    "prototype": _PROTOTYPE,
+    "prototypes": _PROTOTYPE,
+    "handshake": "The handshake has X25519MLKEM768, one certificate each way and no tickets, and "
+    "ends with the server's first answer. It stores nothing and needs no enrolment. SKA's "
+    "enrolment includes a TLS handshake and a durable commit; its key needs no network.",
+    "kdc": "The KDC answers one request a key over UDP, sees every key and writes nothing; the "
+    "service's decryption is not counted. SKA issues and collects on an open link, with no "
+    "network and two durable writes a batch.",
+    "ea_non_iid": "ea_non_iid runs SP 800-90B's estimators; `entropy report` adds SP 800-22 and "
+    "ent's figures.",
+    "link-small": "The peers are real devices, and the store's other devices are copies of one. "
+    "Each timed enrolment or link adds a device to its deployment, and each link a peer.",
+}
+
+
+class Outcome(NamedTuple):
+    goal: Goal
+    ours: Cell | None
+    theirs: Cell | None
+
+    def samples(self, cell: Cell | None) -> list[float]:
+        if cell is None:
+            return []
+        return cell.series.get(self.goal.series, []) if self.goal.series else cell.samples_ms
+
+    @property
+    def ratio(self) -> stats.Estimate:
+        """Of the medians, the way round that the goal is put."""
+        above, below = (self.theirs, self.ours) if self.goal.faster else (self.ours, self.theirs)
+        _, percent = stats.overhead(self.samples(above), self.samples(below))
+        return stats.Estimate(*(1 + value / 100 for value in percent))
+
+    def verdict(self, ratio: stats.Estimate) -> str:
+        if any(cell and cell.failures for cell in (self.ours, self.theirs)):
+            return "runs failed"
+        if math.isnan(ratio.value):
+            return "not measured"
+        met = (
+            ratio.value >= self.goal.factor if self.goal.faster else ratio.value <= self.goal.factor
+        )
+        close = ratio.low < self.goal.factor < ratio.high
+        return ("met" if met else "missed") + (", within noise" if close else "")
+
+
+def outcomes(cells: Sequence[Cell]) -> Iterator[Outcome]:
+    """One for each goal of the parts that ran."""
+    found = {(cell.params["part"], cell.params["work"]): cell for cell in cells}
+    parts = {part for part, _ in found}
+    for goal in GOALS:
+        if goal.part in parts:
+            ours, theirs = (found.get((goal.part, work)) for work in (goal.work, goal.baseline))
+            yield Outcome(goal, ours, theirs)

@@ -1,0 +1,98 @@
+"""The tables and plot of `bench peers`."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from bench import plots, stats, view
+from bench.peers.targets import DIFFERENCES, WORK, Outcome, outcomes
+from bench.results import Cell
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+METHOD = (
+    "SKA, with the hybrid scheme, and its baselines take turns on loopback after a warm-up. Every "
+    "agreed key is compared at both ends. A ratio is of medians, with a bootstrap interval."
+)
+_SERIES = {
+    "server_cpu_ms": ", server CPU",
+    "all_done_ms": ", until all finish",
+    "per_key_ms": ", per key",
+}
+_IN_MEMORY = ("tmpfs", "ramfs")
+
+
+def _work(work: str, cell: Cell | None) -> str:
+    if cell:
+        return WORK[work].format(**cell.params)
+    return work if "{" in WORK[work] else WORK[work]
+
+
+def _name(outcome: Outcome) -> str:
+    return _work(outcome.goal.work, outcome.ours) + _SERIES.get(outcome.goal.series or "", "")
+
+
+def _baseline(outcome: Outcome) -> str:
+    if outcome.goal.baseline == "library":
+        return "the embedded vault"
+    return _work(outcome.goal.baseline, outcome.theirs)
+
+
+def _row(outcome: Outcome) -> list[str]:
+    goal, ratio = outcome.goal, outcome.ratio
+    ours, theirs = (
+        view.figure(stats.median(outcome.samples(cell)).value)
+        for cell in (outcome.ours, outcome.theirs)
+    )
+    target = f"{goal.factor:g}× faster" if goal.faster else f"at most {goal.factor:g}×"
+    figures = ours, theirs, view.interval(ratio, "×"), target
+    return [_name(outcome), _baseline(outcome), *figures, outcome.verdict(ratio)]
+
+
+def _draw(measured: Sequence[Outcome], figure: "Figure") -> None:
+    figure.set_size_inches(11, 1.2 + 0.45 * len(measured))
+    axes = figure.add_subplot()
+    for row, outcome in enumerate(measured):
+        power = 1 if outcome.goal.faster else -1
+        margin = (outcome.ratio.value / outcome.goal.factor) ** power
+        axes.barh(row, margin - 1, left=1, color=plots.PALETTE[0 if margin >= 1 else 3])
+    names = [f"{_name(outcome)}\nagainst {_baseline(outcome)}" for outcome in measured]
+    axes.set_yticks(range(len(measured)), names, fontsize="small")
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}×")
+    axes.set_xlabel("Speed, as a multiple of the target")
+    axes.axvline(1, color="black", linewidth=1)
+    axes.invert_yaxis()
+
+
+def _notes(cells: Sequence[Cell]) -> Iterator[str]:
+    missing = [reason for cell in cells for reason in cell.info["missing"].values()]
+    yield from (f"Missing: {reason}." for reason in dict.fromkeys(missing))
+    differences = (DIFFERENCES.get(cell.params["work"]) for cell in cells)
+    yield from filter(None, dict.fromkeys(differences))
+    if cells[0].info["file_system"] in _IN_MEMORY:
+        yield (
+            "The temporary folder is in memory, where durable writes are free, which flatters SKA. "
+            "Set TMPDIR to a folder on a disk."
+        )
+
+
+def sections(cells: Sequence[Cell]) -> list[view.Section]:
+    compared = list(outcomes(cells))
+    headers = ["SKA", "Baseline", "SKA ms", "Baseline ms", "Ratio [95% CI]", "Target", "Result"]
+    times = [
+        [cell.params["part"], _work(cell.params["work"], cell), *view.timing(cell)]
+        for cell in cells
+    ]
+    tables = [
+        view.Table("Everything timed", ["Part", "Work", *view.TIMING_HEADERS], times, labels=2),
+        view.Table("Medians against the targets", headers, list(map(_row, compared)), labels=2),
+    ]
+    section = view.Section("SKA beside its baselines", METHOD, tables, notes=list(_notes(cells)))
+    if measured := [
+        each for each in compared if each.samples(each.ours) and each.samples(each.theirs)
+    ]:
+        caption = "Bars to the right of the line beat their target."
+        section.plots.append(view.Plot("peers", caption, partial(_draw, measured)))
+    return [section]
