@@ -119,7 +119,7 @@ def _measure(experiment: ModuleType, args: argparse.Namespace) -> int:
                 print(results.to_json())
             else:
                 view.print_sections(view.sections_for(results))
-            print(f"Results ({results.status}) are in {results.path}", file=sys.stderr)
+            print(*results.warnings, f"Results are in {results.path}", sep="\n", file=sys.stderr)
     # Some failures are a finding; a cell with nothing else is a broken run.
     for cell in results.cells:
         if cell.failures and not cell.samples_ms:

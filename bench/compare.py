@@ -60,6 +60,7 @@ def main(args: argparse.Namespace) -> None:
 
     found = differences(pairs, args.measure, args.threshold)
     notes = _context(a, b)
+    notes += [f"{run.path}: {warning}" for run in (a, b) for warning in run.warnings]
     notes += [f"Only in A: {cell.label}" for key, cell in a_cells.items() if key not in b_cells]
     notes += [f"Only in B: {cell.label}" for key, cell in b_cells.items() if key not in a_cells]
     if args.json:
@@ -139,7 +140,7 @@ def _context(a: Results, b: Results) -> list[str]:
 
     def facts(run: Results) -> dict[str, object]:
         emulators = {cell.info["emulator"] for cell in run.cells if "emulator" in cell.info}
-        found = {**run.machine, **run.settings, "status": run.status, "emulator": sorted(emulators)}
+        found = {**run.machine, **run.settings, "emulator": sorted(emulators)}
         versions = found.pop("versions", {})
         return {**found, **versions}
 

@@ -89,6 +89,7 @@ def distributions(axes: "Axes", samples: Mapping[str, Sequence[float]], xlabel: 
         if values:
             axes.ecdf(values, label=name, color=colour(name, index))
     axes.set(xlabel=xlabel, ylabel="Share of runs")
+    axes.locator_params(axis="x", nbins=4)
     if any(samples.values()):
         axes.legend(loc="lower right")
 

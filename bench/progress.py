@@ -20,7 +20,7 @@ def note(message: str) -> None:
 def track(steps: Sequence[T], label: str) -> Iterator[T]:
     """Yield `steps` under a progress bar; in a log, print one line instead."""
     if not sys.stderr.isatty():
-        note(f"{label} ({len(steps)} runs)")
+        note(f"{label} (runs: {len(steps)})")
         yield from steps
         return
     columns = *Progress.get_default_columns(), MofNCompleteColumn()

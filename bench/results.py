@@ -117,6 +117,18 @@ class Results:
     def cells(self) -> list[Cell]:
         return [cell for cell in self._cells if cell.samples_ms or cell.errors]
 
+    @property
+    def warnings(self) -> list[str]:
+        found = []
+        if self.status != "complete":
+            found.append("This run ended early: cells are missing, and the last may lack runs.")
+        if (load := self.machine.get("load_average", 0)) > self.machine.get("cores", 1):
+            found.append(
+                f"The machine was busy when this run began (load average {load}). "
+                "For figures to quote, run it again alone."
+            )
+        return found
+
     def to_json(self) -> str:
         document = {
             "format_version": FORMAT_VERSION,

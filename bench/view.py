@@ -4,7 +4,7 @@ import importlib
 import math
 import sys
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeVar
 
@@ -124,20 +124,46 @@ def sections_of(cells: Sequence[Cell]) -> list[Section]:
 
 
 def print_sections(sections: Iterable[Section]) -> None:
-    width = None if sys.stdout.isatty() else 240
+    width = None if sys.stdout.isatty() else 160
     console = rich.console.Console(markup=False, highlight=False, emoji=False, width=width)
     for section in sections:
         if section.tables or section.notes:
             console.print(f"\n{section.title}", style="bold")
         for table in section.tables:
-            grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-            for index, header in enumerate(table.headers):
-                left = index < table.labels
-                grid.add_column(header, justify="left" if left else "right", overflow="fold")
-            for row in table.rows:
-                grid.add_row(*row)
             if table.title:
                 console.print(table.title, style="italic")
-            console.print(grid)
+            for grid in _grids(table, console.width):
+                console.print(grid)
         for note in section.notes:
             console.print(note)
+
+
+def _grids(table: Table, width: int) -> Iterator[rich.table.Table]:
+    """Cut a table that is too wide into several with the same labels, so no figure is folded."""
+    needs = [
+        max(map(len, ["", *header.split(), *(row[index] for row in table.rows)]))
+        for index, header in enumerate(table.headers)
+    ]
+    labels = list(range(min(table.labels, len(needs))))
+    # Long labels can wrap, so they claim half of the width at most.
+    room = width - min(sum(needs[index] + 2 for index in labels), width // 2) - 1
+    parts: list[list[int]] = [[]]
+    for index in range(len(labels), len(needs)):
+        if parts[-1] and sum(needs[each] + 2 for each in [*parts[-1], index]) > room:
+            parts.append([])
+        parts[-1].append(index)
+    for part in parts:
+        grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        for index in labels:
+            grid.add_column(table.headers[index], overflow="fold")
+        tight = sum(max(needs[each], len(table.headers[each])) + 2 for each in part) > room
+        for index in part:
+            grid.add_column(
+                table.headers[index],
+                justify="right",
+                overflow="fold",
+                width=needs[index] if tight and needs[index] < room else None,
+            )
+        for row in table.rows:
+            grid.add_row(*(row[index] for index in labels + part))
+        yield grid

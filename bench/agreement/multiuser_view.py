@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from bench import plots, stats, view
 from bench.agreement import columns
+from bench.agreement.stages import draw as draw_stage_bars
 from bench.net import Conditions
 from bench.results import Cell
 
@@ -40,9 +41,9 @@ def _section(link: Conditions, cells: Sequence[Cell]) -> view.Section:
                 columns.overhead(cell, cells, ALL_DONE)[1],
             ]
         )
-        quantiles = [stats.quantile(cell.samples_ms, q).value for q in (0.5, 0.95, 0.99, 1 - 1e-12)]
-        mean = stats.mean(cell.samples_ms).value
-        users.append([*names, *map(view.figure, [mean, *quantiles]), *columns.cpu(cell)])
+        quantiles = [stats.quantile(cell.samples_ms, q).value for q in (0.5, 0.95, 0.99)]
+        mean, slowest = stats.mean(cell.samples_ms).value, max(cell.samples_ms, default=None)
+        users.append([*names, *map(view.figure, [mean, *quantiles, slowest]), *columns.cpu(cell)])
         by_stage.append([*names, *(view.typical(cell, name) for name in stages.values())])
     keys = "Cores", "Users", "Scheme"
     whole = "Runs", "Failed", "Median ms [95% CI]", "Enrolments/s", columns.OVERHEAD_HEADERS[1]
@@ -54,17 +55,19 @@ def _section(link: Conditions, cells: Sequence[Cell]) -> view.Section:
     ]
     by_cores = view.group(cells, lambda cell: int(cell.params["cpus"]))
     figures = [
-        view.Plot(f"{name}-{cores}-cores", f"{caption}, on {cores} core(s).", partial(draw, own))
+        view.Plot(f"{name}-{cores}-cores", f"{caption}, on {_cores(cores)}.", partial(draw, own))
         for cores, own in by_cores.items()
         for name, caption, draw in (
             ("multiuser", "Time until all finish, and each user's in the largest crowd", _draw),
-            ("multiuser-stages", "Median time of each stage in ms, against users", _draw_stages),
+            ("multiuser-stages", "Median time of each stage in ms", _draw_stages),
         )
     ]
     if len(by_cores) > 1:
         tables.append(_scaling(cells))
-        caption = "Time until all finish in the largest crowd, by cores."
-        figures.append(view.Plot("multiuser-scaling", caption, partial(_draw_scaling, cells)))
+        users_on_fewest = _largest(by_cores[min(by_cores)])[0].params["users"]
+        alike = [cell for cell in cells if cell.params["users"] == users_on_fewest]
+        caption = f"Time until all {users_on_fewest} users finish, by cores."
+        figures.append(view.Plot("multiuser-scaling", caption, partial(_draw_scaling, alike)))
     method = (
         f"{MODES[cells[0].params['mode']]} Each has its own invite, home and connection, and its "
         "time runs from the common release. Stages include waits for a core. Session keys are "
@@ -109,7 +112,11 @@ def _scaling(cells: Sequence[Cell]) -> view.Table:
     ]
     headers = "Cores", "Users", "Scheme", "Change in time until all finish, % [95% CI]"
     fewest = min(cell.params["cpus"] for cell in cells)
-    return view.Table(f"CPU scaling, against {fewest} core(s)", headers, rows, 3)
+    return view.Table(f"CPU scaling, against {_cores(fewest)}", headers, rows, 3)
+
+
+def _cores(count: int) -> str:
+    return "1 core" if count == 1 else f"{count} cores"
 
 
 def _largest(cells: Sequence[Cell]) -> list[Cell]:
@@ -133,6 +140,9 @@ def _draw(cells: Sequence[Cell], figure: "Figure") -> None:
 
 
 def _draw_stages(cells: Sequence[Cell], figure: "Figure") -> None:
+    if len(set(map(_users, cells))) == 1:
+        draw_stage_bars(cells, figure)
+        return
     stages = columns.stages_in(cells)
     panels = plots.grid(figure, len(stages), across=3)
     for axes, (label, name) in zip(panels, stages.items(), strict=True):
@@ -143,6 +153,7 @@ def _draw_stages(cells: Sequence[Cell], figure: "Figure") -> None:
 
 def _draw_scaling(cells: Sequence[Cell], figure: "Figure") -> None:
     axes = figure.subplots()
-    by_cores = columns.medians(_largest(cells), lambda cell: str(cell.params["cpus"]), ALL_DONE)
+    by_cores = columns.medians(cells, lambda cell: str(cell.params["cpus"]), ALL_DONE)
     plots.bars(axes, by_cores, "Until all finish, ms")
     axes.set_xlabel("Cores")
+    plots.share_legend(figure)

@@ -62,7 +62,7 @@ def overview(results: Results) -> list[view.Section]:
         ]
         for pair in pairs
     ]
-    headers = "Cell", "Published ms", "Here, median ms [95% CI]", "Samples", "Failed", "Ratio"
+    headers = "Cell", "Published ms", "Here, median ms [95% CI]", "Samples", "Failed", "Speed-up"
     findings = _findings(processes, by_experiment.get("stages", []), crowds)
     tables = [
         view.Table("Elapsed time of hybrid", headers, rows),

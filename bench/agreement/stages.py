@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from bench import options, plots, stats, view
@@ -61,17 +62,21 @@ def sections(cells: Sequence[Cell]) -> list[view.Section]:
         view.Table("Whole", ["Scheme", *view.TIMING_HEADERS, *columns.CPU_HEADERS], whole),
     ]
 
-    def draw(figure: "Figure") -> None:
-        series = {
-            columns.scheme(cell): {
-                label.replace(" ", "\n"): stats.median(columns.samples(cell, name))
-                for label, name in stages.items()
-            }
-            for cell in cells
-        }
-        axes = figure.subplots()
-        plots.bars(axes, series, "Median time, ms (logarithmic)")
-        plots.logarithmic(axes)
-
-    plot = view.Plot("stages", "Time of each stage, by scheme.", draw)
+    plot = view.Plot("stages", "Time of each stage, by scheme.", partial(draw, cells))
     return [view.Section("Stages", METHOD + columns.setting(cells), tables, [plot])]
+
+
+def draw(cells: Sequence[Cell], figure: "Figure") -> None:
+    series = {
+        columns.scheme(cell): {
+            label.replace(" ", "\n"): stats.median(cell.series[name])
+            for label, name in (columns.STAGES | {"the rest": REST}).items()
+            if name in cell.series
+        }
+        for cell in cells
+    }
+    axes = figure.subplots()
+    plots.bars(axes, series, "Median time, ms (logarithmic)")
+    axes.tick_params(axis="x", labelsize=8)
+    plots.logarithmic(axes)
+    plots.share_legend(figure)

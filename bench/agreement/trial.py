@@ -132,6 +132,8 @@ def check_warm_up(cell: Cell) -> None:
 def open_cells(
     results: Results, target: Target, experiment: str, info: dict[str, Any], **params: Any
 ) -> list[Cell]:
+    if "server" in target.info:
+        results.settings |= {"scheme": target.schemes, "profile": None}
     cells = [results.cell(experiment, scheme=scheme, **params) for scheme in target.schemes]
     for cell in cells:
         cell.info |= target.info | info
