@@ -7,6 +7,7 @@ A lane is for one peer and one set of links, so a call to the key server holds u
 import asyncio
 import itertools
 import threading
+import time
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from typing import NamedTuple, ParamSpec, TypeVar
@@ -17,7 +18,7 @@ from ska.device import Device
 from ska.device.home import Home
 from ska.errors import InputError, KeyUnavailable, Unavailable
 from ska.protocol import keyid, names
-from ska.protocol.tree import MAX_BATCH, SessionKey
+from ska.protocol.tree import MAX_BATCH, Link, SessionKey
 
 DEFAULT_BITS = 256
 # A client that counts in bytes asks for 32, and must not get a 32-bit key.
@@ -85,7 +86,7 @@ class Keys:
         _check_size(bits)
 
         def take(items: list[str]) -> list[SessionKey]:
-            return self._device.sessions(peer, len(items), bits=bits)
+            return self._device.sessions(peer, len(items), bits=bits, renew=False)
 
         keys = await self._queue((peer, bits), take, [""] * count)
         self._issued.inc(count)
@@ -110,17 +111,15 @@ class Keys:
         """Count the keys left on the link to `peer`, opening one if need be."""
         peer = read_peer(peer)
 
-        def count() -> int:
-            with Home(self._device.home).files() as files:
-                link = files.links(peer).outgoing
-            return link.unissued if link else 0
-
         def renew(_: list[str]) -> list[SessionKey]:
             self._device.renew(peer)
             return []
 
-        await self._queue(peer, renew, [])
-        return await in_thread(count)
+        link = await in_thread(outgoing_link, self._device, peer)
+        if not (link and link.unissued):
+            await self._queue(peer, renew, [])
+            link = await in_thread(outgoing_link, self._device, peer)
+        return link.unissued if link else 0
 
     async def peers(self) -> list[str]:
         return [peer.name for peer in await in_thread(self._device.peers)]
@@ -176,6 +175,11 @@ def _serve(take: Take, requests: list[Sequence[str]]) -> list[Outcome]:
     # Nothing was consumed. Halving finds the bad request in few writes, and it fails alone.
     half = len(requests) // 2
     return _serve(take, requests[:half]) + _serve(take, requests[half:])
+
+
+def outgoing_link(device: Device, peer: str) -> Link | None:
+    with Home(device.home).files() as files:
+        return files.live_links(peer, time.time()).outgoing
 
 
 def read_peer(text: str) -> str:

@@ -121,9 +121,9 @@ class Agent:
                 async with asyncio.timeout(_REPORT_SECONDS if self._keepers else 5):
                     await self._stop.wait()
 
-    def _judge(self, peer: str, refusal: Refused | None) -> None:
+    def _judge(self, peer: str, link: int | Refused) -> None:
         for keeper in self._keepers:
-            keeper.judge(peer, refusal)
+            keeper.judge(peer, link)
 
 
 def close_tunnels(folder: Folder) -> int:

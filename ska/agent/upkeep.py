@@ -5,13 +5,14 @@ import logging
 import time
 from collections.abc import Callable, Iterable
 
-from ska.agent.keys import in_thread
+from ska.agent.keys import in_thread, outgoing_link
 from ska.agent.metrics import Metrics
 from ska.agent.requests import PEER_REFUSALS
 from ska.device import Device
 from ska.errors import Refused, SkaError, StorageError, Unavailable
 from ska.logs import log
 from ska.protocol.names import SERVER
+from ska.protocol.tree import Link
 
 MAX_INTERVAL = 10
 
@@ -22,10 +23,10 @@ class Upkeep:
         device: Device,
         rekey_every: float,
         tunnel_peers: Iterable[str],
-        judge: Callable[[str, Refused | None], None],
+        judge: Callable[[str, int | Refused], None],
         metrics: Metrics,
     ) -> None:
-        """`judge` hears whether the key server allows each link."""
+        """`judge` hears the id of each peer's live link, or why the key server refuses one."""
         self.problem = ""
         """What stops this device as a whole. An absent key server does not."""
         self._device = device
@@ -63,9 +64,9 @@ class Upkeep:
         problem = ""
         for peer in sorted(self._always | self._in_use):
             try:
-                await in_thread(self._device.renew, peer)
-                self._logged.pop("renew" + peer, None)
-                self._judge(peer, None)
+                if link := await in_thread(self._renew, peer):
+                    self._logged.pop("renew" + peer, None)
+                    self._judge(peer, link.id)
             except Refused as refusal:
                 self._failed("renew", peer, refusal)
                 self._judge(peer, refusal)
@@ -81,6 +82,10 @@ class Upkeep:
                     # The rest would wait just as long, for the same outcome.
                     return
         self.problem = problem
+
+    def _renew(self, peer: str) -> Link | None:
+        self._device.renew(peer)
+        return outgoing_link(self._device, peer)
 
     async def _is_unanswered(self) -> bool:
         return (await in_thread(self._device.status)).pending_call is not None

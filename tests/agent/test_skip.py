@@ -1,11 +1,11 @@
 import pytest
-from skip_qkd.skip_qkd import MTLSConfig, SkipQKDClient
 
 
 def skip(agent):
     """This client makes one request."""
+    library = pytest.importorskip("skip_qkd.skip_qkd", reason="run .ci/setup.d/agent.sh")
     paths = (str(agent.bundle / name) for name in ("ca.pem", "cert.pem", "key.pem"))
-    return SkipQKDClient(f"localhost:{agent.port}", "any-id", MTLSConfig(*paths))
+    return library.SkipQKDClient(f"localhost:{agent.port}", "any-id", library.MTLSConfig(*paths))
 
 
 @pytest.mark.parametrize(("size", "digits"), [(None, 64), (128, 32), (512, 128)])

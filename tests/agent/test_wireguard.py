@@ -25,7 +25,7 @@ def wait_for_keys(one, other, count):
 def test_keys_rotate_with_many_peers_and_a_new_handshake_uses_them(network):
     network.start()
     alice, bob = network.pair()
-    # Carol is as if behind NAT, and a hundred more peers are not there at all.
+    # Carol is as if behind NAT, and two hundred more peers are not there at all.
     carol = network.host("carol")
     alice.add_peer(carol, endpoint=False)
     carol.add_peer(alice)
@@ -137,7 +137,10 @@ def test_a_key_past_its_maximum_age_is_replaced(network):
 def test_with_the_key_server_down_from_the_start_no_packet_passes(network):
     network.start()
     alice, bob = network.pair()
-    alice.set("peer", bob.public_key, "persistent-keepalive", "25")
+    # More networks than one argument of a command can hold.
+    lists = [",".join(f"fd00:1111:2222:{a:x}::{b:x}/128" for b in range(2000)) for a in range(3)]
+    routes = (word for some in (f"{bob.inner}/32", *lists) for word in ("allowed-ips", some))
+    alice.set("peer", bob.public_key, "persistent-keepalive", "25", *routes)
     # The tunnel works, with no preshared key, and its traffic keys are good for 180 s.
     wait_for(lambda: alice.reaches(bob))
     settings = [alice.show(what) for what in ("endpoints", "allowed-ips", "persistent-keepalive")]

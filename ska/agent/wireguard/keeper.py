@@ -113,14 +113,18 @@ class Keeper:
         self._channel.close()
         self._wake.set()
 
-    def judge(self, peer: str, refusal: Refused | None) -> None:
-        """Take in the key server's latest word on a link to `peer`."""
-        tunnel = self._tunnels.get(peer)
-        if tunnel and tunnel.end.barred != bool(refusal):
-            tunnel.end.bar(bool(refusal))
-            tunnel.cut |= bool(refusal)
-            tunnel.failure = str(refusal or "")
+    def judge(self, peer: str, link: int | Refused) -> None:
+        """Take in the id of the live link to `peer`, or the key server's refusal of one."""
+        if not (tunnel := self._tunnels.get(peer)):
+            return
+        refused = isinstance(link, Refused)
+        if tunnel.end.barred != refused:
+            tunnel.end.bar(refused)
+            tunnel.cut |= refused
+            tunnel.failure = str(link) if refused else ""
             self._wake.set()
+        if isinstance(link, int):
+            tunnel.end.note_link(link)
 
     def rows(self) -> list[Row]:
         return [
@@ -225,7 +229,8 @@ class Keeper:
             if isinstance(action, Collect):
                 key = await in_thread(device.collect, peer, action.key_id)
             else:
-                key = await in_thread(device.session, peer, bits=8 * rotation.SESSION_KEY_BYTES)
+                bits = 8 * rotation.SESSION_KEY_BYTES
+                (key,) = await in_thread(device.sessions, peer, 1, bits=bits, renew=False)
             if not tunnel.end.barred:
                 tunnel.failure = ""
         except SkaError as error:

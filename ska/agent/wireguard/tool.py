@@ -91,6 +91,9 @@ def close(name: str, peers: Iterable[bytes]) -> None:
 
 def _recreate(name: str, peer: bytes, state: PeerState, key: Secret) -> None:
     """Only removal ends a session. One command does both, so a crash cannot lose the peer."""
+    networks = state.allowed_ips
+    # One argument holds 128 KiB at most, and `wg` adds up the lists.
+    lists = (",".join(networks[at : at + 1000]) for at in range(0, len(networks), 1000))
     with ExitStack() as stack:
         pipe = _pipe(stack, key)
         _wg(
@@ -98,7 +101,7 @@ def _recreate(name: str, peer: bytes, state: PeerState, key: Secret) -> None:
             *("set", name, "peer", spell(peer), "remove", "peer", spell(peer)),
             *("preshared-key", f"/dev/fd/{pipe}", "persistent-keepalive", state.keepalive),
             *(("endpoint", state.endpoint) if state.endpoint else ()),
-            *("allowed-ips", ",".join(state.allowed_ips)),
+            *(word for some in lists for word in ("allowed-ips", some)),
             pipes=[pipe],
         )
 
