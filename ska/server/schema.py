@@ -3,6 +3,8 @@
 Each `secrets` column is sealed under the storage key of its row's `generation`.
 """
 
+import re
+
 from ska.errors import StorageError
 from ska.server.database import Cursor, Database
 
@@ -52,6 +54,7 @@ CREATE TABLE devices (
 );
 CREATE UNIQUE INDEX devices_name ON devices (name) WHERE status <> 'revoked';
 CREATE INDEX devices_invited ON devices (invite_expires) WHERE status = 'invited';
+CREATE INDEX devices_suspended ON devices (name) WHERE status = 'suspended';
 CREATE TABLE identities (
     device {blob} PRIMARY KEY,
     identity {blob} NOT NULL
@@ -77,12 +80,19 @@ CREATE TABLE audit (
 );
 CREATE UNIQUE INDEX audit_repeats ON audit (device, event, hour) WHERE hour IS NOT NULL
 """
+TABLES = tuple(re.findall(r"CREATE TABLE (\w+)", _TABLES))
 
 
 def create(database: Database, cursor: Cursor, deployment: bytes) -> None:
-    for statement in _TABLES.format_map(database.types).split(";"):
-        cursor.execute(statement)
+    create_tables(database, cursor)
     cursor.execute("INSERT INTO ska_meta VALUES (?, ?, 0)", FORMAT, deployment)
+
+
+def create_tables(database: Database, cursor: Cursor, *, missing_only: bool = False) -> None:
+    for statement in _TABLES.format_map(database.types).split(";"):
+        if missing_only:
+            statement = re.sub("TABLE|INDEX", r"\g<0> IF NOT EXISTS", statement, count=1)
+        cursor.execute(statement)
 
 
 def exists(database: Database) -> bool:
@@ -94,10 +104,14 @@ def check(database: Database) -> bytes:
     if not exists(database):
         raise StorageError("the store is empty; check `database` in ska.toml, or run `ska restore`")
     with database.reading() as cursor:
-        [(found,)] = cursor.query("SELECT format FROM ska_meta")
-        if found != FORMAT:
-            raise StorageError(
-                f"the store has format {found} and this SKA reads {FORMAT}; update SKA"
-            )
+        formats = cursor.query("SELECT format FROM ska_meta")
+        if len(formats) != 1:
+            raise StorageError("the store is damaged; run `ska restore`")
+        check_format(formats[0][0])
         [(deployment,)] = cursor.query("SELECT deployment FROM ska_meta")
     return bytes(deployment)
+
+
+def check_format(found: object) -> None:
+    if found != FORMAT:
+        raise StorageError(f"the store has format {found} and this SKA reads {FORMAT}; update SKA")

@@ -1,6 +1,9 @@
 """Sealing the store's secrets under storage keys, which the vault releases once each."""
 
 import os
+from collections.abc import Iterable
+from secrets import randbits
+from typing import NamedTuple
 
 from ska.errors import AuthenticationFailed
 from ska.protocol import labels
@@ -17,19 +20,39 @@ RowKey = tuple[bytes | int, ...]
 SEALED = {"devices": ("id",), "links": ("issuer", "collector", "id")}
 
 
+class DamagedRecord(StoreUnavailable):
+    def __init__(
+        self, message: str = "a record in the store is damaged or was moved; restore a backup"
+    ) -> None:
+        super().__init__(message)
+
+
+class NewKey(NamedTuple):
+    key: Secret
+    handle: str
+    protected: bytes
+
+
+def new_key(vault: Vault) -> NewKey:
+    key = Secret(os.urandom(KEY_BYTES))
+    return NewKey(key, *vault.protect(key))
+
+
 class Sealer:
     def __init__(self, vault: Vault) -> None:
         self._vault = vault
         self._keys: dict[int, Secret] = {}
 
-    def add_generation(self, cursor: Cursor, now: int) -> int:
-        key = Secret(os.urandom(KEY_BYTES))
-        handle, protected = self._vault.protect(key)
+    def add_generation(self, cursor: Cursor, now: int, made: NewKey | None = None) -> int:
+        """On a running server, make the key first: a slow vault must not hold a transaction."""
+        key, handle, protected = made or new_key(self._vault)
         cursor.execute("UPDATE storage_keys SET retired = ? WHERE retired IS NULL", now)
-        generation = self.current(cursor) + 1
+        # Workers cache keys by generation, so a restored store must not use a number again.
+        generation = self.current(cursor) + 1 + randbits(32)
         cursor.execute(
             "INSERT INTO storage_keys VALUES (?, ?, ?, NULL)", generation, handle, protected
         )
+        self._keys[generation] = key
         return generation
 
     def current(self, cursor: Cursor) -> int:
@@ -39,13 +62,17 @@ class Sealer:
         if generation not in self._keys:
             sql = "SELECT handle, protected FROM storage_keys WHERE generation = ?"
             if not (rows := cursor.query(sql, generation)):
-                raise _damaged()
+                raise DamagedRecord
             self._keys[generation] = self._vault.release(*rows[0])
         return self._keys[generation]
 
     def seal(self, cursor: Cursor, row: RowKey, *secrets: Secret) -> tuple[int, bytes]:
         """Return the values of the row's `generation` and `secrets`."""
-        generation = self.current(cursor)
+        return self.seal_under(cursor, self.current(cursor), row, secrets)
+
+    def seal_under(
+        self, cursor: Cursor, generation: int, row: RowKey, secrets: Iterable[Secret]
+    ) -> tuple[int, bytes]:
         plaintext = join(*(secret.reveal() for secret in secrets))
         key = self.key(cursor, generation)
         return generation, seal(key, labels.RECORD, plaintext, _associated(row), os.urandom)
@@ -56,7 +83,7 @@ class Sealer:
                 self.key(cursor, generation), labels.RECORD, sealed, _associated(row)
             )
         except AuthenticationFailed:
-            raise _damaged() from None
+            raise DamagedRecord from None
         return list(map(Secret, split(plaintext)))
 
 
@@ -64,7 +91,3 @@ def _associated(row: RowKey) -> bytes:
     """The tables' keys differ in their number of columns, so this binds the table too."""
     columns = (column if isinstance(column, bytes) else number(column) for column in row)
     return join(number(schema.FORMAT), *columns)
-
-
-def _damaged() -> StoreUnavailable:
-    return StoreUnavailable("a record in the store is damaged or was moved; restore a backup")

@@ -20,14 +20,16 @@ from ska import logs
 from ska.errors import ConfigError, SkaError
 from ska.files import Locked, StrPath
 from ska.protocol.observer import Observer
-from ska.server import directory, upkeep
+from ska.server import connections, directory, metrics, upkeep
 from ska.server.api import Server
-from ska.server.app import App
+from ska.server.app import STOP_SECONDS, App
 from ska.server.config import Address
+from ska.server.connections import Door
+from ska.server.metrics import Tally
 
 CREDENTIAL = "server.pem"
 _UPKEEP_SECONDS = 5
-_STOP_SECONDS = 10
+_DOOR_SECONDS = 0.25
 _BACKLOG = 4096
 _HEADER_BYTES = 16 * 1024
 
@@ -44,6 +46,7 @@ def serve(
         server.store.unlock()
         config, path = server.config, server.path
     address = free_address(listen or config.listen)
+    metrics_address = config.metrics and free_address(config.metrics, "as metrics in ska.toml")
     hosts = list(dict.fromkeys(each.host for each in config.addresses))
     # Made at each start, so that it always names the configured URLs.
     credential = directory.open_authority(path).credential("SKA key server", hosts)
@@ -53,7 +56,7 @@ def serve(
         "ska",
         address=address.host,
         port=address.port,
-        interface=Interfaces.ASGINL,
+        interface=Interfaces.ASGI,
         loop=Loops.uvloop,
         workers=workers or config.workers,
         http=HTTPModes.http1,
@@ -68,16 +71,20 @@ def serve(
         ssl_client_verify=True,
         ssl_protocol_min=SSLProtocols.tls13,
         respawn_failed_workers=True,
-        workers_kill_timeout=_STOP_SECONDS,
+        workers_kill_timeout=STOP_SECONDS + 2,
         log_level=LogLevels.error,
         log_dictconfig=logs.CONFIG,
     )
+    limit = connections.fit_descriptors(config.max_connections)
+    make_door = partial(Door, address.port, limit, counting=bool(config.metrics))
     logs.log("starting", address=str(address), urls=config.urls, workers=granian.workers)
-    granian.serve(target_loader=partial(_start_worker, path, make_observer), wrap_loader=False)
+    with metrics.exported(path, config, metrics_address) as channel:
+        start_worker = partial(_start_worker, path, make_observer, make_door, channel)
+        granian.serve(target_loader=start_worker, wrap_loader=False)
     logs.log("stopped")
 
 
-def free_address(wanted: Address) -> Address:
+def free_address(wanted: Address, where: str = "with --listen") -> Address:
     """Resolve an address, and check that it is free: workers share a port without a word."""
     try:
         found = socket.getaddrinfo(*wanted, type=socket.SOCK_STREAM)
@@ -87,12 +94,17 @@ def free_address(wanted: Address) -> Address:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise ConfigError(
             f"cannot listen on {wanted}: {reason}; "
-            "stop what uses it, or give another address with --listen"
+            f"stop what uses it, or give another address {where}"
         ) from None
     return Address(str(address[0]), wanted.port)
 
 
-def _start_worker(path: Path, make_observer: Callable[[], Observer]) -> App:
+def _start_worker(
+    path: Path,
+    make_observer: Callable[[], Observer],
+    make_door: Callable[[], Door],
+    channel: socket.socket | None,
+) -> App:
     threading.Thread(target=_follow_parent, daemon=True).start()
     while True:
         try:
@@ -102,7 +114,9 @@ def _start_worker(path: Path, make_observer: Callable[[], Observer]) -> App:
             # A worker that replaces another may find the store away.
             logs.log(str(error), logging.ERROR)
             time.sleep(1)
-    app = App(server, make_observer())
+    door, tally = make_door(), Tally(channel)
+    app = App(server, make_observer(), door, tally)
+    threading.Thread(target=_keep_door, args=(door, tally), daemon=True).start()
     threading.Thread(target=_keep_up, args=(server, app), daemon=True).start()
     return app
 
@@ -114,6 +128,12 @@ def _follow_parent() -> None:
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+def _keep_door(door: Door, tally: Tally) -> None:
+    while True:
+        tally.report(*door.keep())
+        time.sleep(_DOOR_SECONDS)
+
+
 def _keep_up(server: Server, app: App) -> None:
     while True:
         app.service.throttle.forget_idle()
@@ -123,4 +143,7 @@ def _keep_up(server: Server, app: App) -> None:
             upkeep.destroy_retired_keys(server, int(time.time()))
         except SkaError as error:
             logs.log(str(error), logging.ERROR)
+        except Exception:
+            # The thread must outlive a damaged row, or nothing would expire any more.
+            logs.logger.exception("upkeep failed")
         time.sleep(_UPKEEP_SECONDS)

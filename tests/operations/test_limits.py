@@ -1,0 +1,315 @@
+"""The limits, the metrics, the log and the stop, against a real `ska serve`."""
+
+import json
+import os
+import re
+import select
+import signal
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from ska.device.transport import Transport
+from ska.errors import Unavailable
+from ska.protocol import messages
+from ska.protocol.messages import Header, Kind
+from ska.protocol.scheme import Cost
+from ska.protocol.secret import Secret
+from ska.server import app, throttle, upkeep
+from ska.server.throwaway import SERVE, ServerProcess, free_port, probe_context
+from tests.components.services import wait_for
+from tests.operations.support import agree, call
+
+OTHER_ADDRESS = "127.0.0.2"
+PATIENCE = 30
+
+
+def tcp(site, source="127.0.0.1"):
+    return socket.create_connection(("127.0.0.1", site.port), PATIENCE, (source, 0))
+
+
+def tls(site, source="127.0.0.1"):
+    return probe_context(site.path).wrap_socket(tcp(site, source), server_hostname="127.0.0.1")
+
+
+def tls_client(site):
+    return httpx.Client(verify=probe_context(site.path), trust_env=False, timeout=PATIENCE)
+
+
+def head(length):
+    return f"POST /v1/messages HTTP/1.1\r\nhost: ska\r\ncontent-length: {length}\r\n\r\n".encode()
+
+
+def until_closed(connection):
+    received = b""
+    try:
+        while data := connection.recv(4096):
+            received += data
+    except (ConnectionError, BrokenPipeError):
+        pass
+    return received
+
+
+def readable(connections):
+    poller = select.poll()
+    for connection in connections:
+        poller.register(connection, select.POLLIN)
+    return len(poller.poll(0))
+
+
+def scrape(site):
+    text = httpx.get(f"http://{site.server.config.metrics}/metrics", trust_env=False).text
+    return {
+        (sample.name, *(value for _, value in sorted(sample.labels.items()))): sample.value
+        for family in text_string_to_metric_families(text)
+        for sample in family.samples
+    }
+
+
+def wait_for_metric(site, value, *name):
+    wait_for(lambda: scrape(site).get(name) == value, f"{name} to be {value}", PATIENCE)
+
+
+def workers(process):
+    children = psutil.Process(process.pid).children()
+    return [child for child in children if "spawn_main" in str(child.as_dict(["cmdline"]))]
+
+
+def log_of(process):
+    return [json.loads(line) for line in process.log.read_text().splitlines()]
+
+
+@pytest.fixture
+def metered(make_site):
+    return lambda *kind, **more: make_site(*kind, metrics=f"127.0.0.1:{free_port()}", **more)
+
+
+@pytest.mark.parametrize("kind", ["embedded-sqlite", "embedded-postgres"])
+def test_metrics_add_up_over_workers_and_outlive_one(metered, kind):
+    site = metered(kind)
+    with site.process(workers=2) as process:
+        wait_for_metric(site, 2, "ska_workers")
+        for number in range(20):
+            site.enrol(f"d{number}")
+        site.invite("waiting")
+        site.server.revoke("d0")
+        wait_for_metric(site, 20, "ska_requests_total", "enrol", "ok")
+        killed = workers(process)[0]
+        killed.kill()
+        wait_for(lambda: len(set(workers(process)) - {killed}) == 2, "a new worker")
+        call(site.enrol("last"))
+        wait_for_metric(site, 21, "ska_requests_total", "enrol", "ok")
+        wait_for_metric(site, 1, "ska_connections")
+        found = scrape(site)
+        site.lose_store()
+        assert scrape(site)["ska_store_up",] == 0
+    assert found["ska_request_seconds_bucket", "+Inf", "enrol"] == 21
+    assert found["ska_request_seconds_sum", "enrol"] > 0
+    statuses = ("active", "invited", "revoked", "suspended")
+    assert [found["ska_devices", status] for status in statuses] == [20, 1, 1, 0]
+    assert (found["ska_store_up",], found["ska_links",], found["ska_audit_rows",]) == (1, 21, 45)
+
+
+def test_taken_metrics_port_is_named(metered):
+    site = metered()
+    with socket.create_server(site.server.config.metrics), pytest.raises(Unavailable) as error:
+        site.process().start()
+    assert "metrics in ska.toml" in str(error.value)
+
+
+def test_oversized_requests_are_refused_before_they_are_read(make_site):
+    site = make_site()
+    chunked = b"POST /v1/messages HTTP/1.1\r\nhost: ska\r\ntransfer-encoding: chunked\r\n\r\n"
+    long_head = b"GET /health HTTP/1.1\r\nhost: ska\r\nx: " + b"x" * 16_384
+    with site.process():
+        for request, status in ((head(10**12), b"413"), (chunked, b"411"), (long_head, b"431")):
+            with tls(site) as connection:
+                connection.sendall(request)
+                assert until_closed(connection).split()[1] == status
+
+
+def test_slow_clients_are_cut_off_and_hold_up_nobody(make_site):
+    site = make_site(client_timeout=2)
+    with site.process(), ExitStack() as stack:
+        no_handshake = stack.enter_context(tcp(site))
+        silent, half_head, idle, *half_bodies = (stack.enter_context(tls(site)) for _ in range(13))
+        half_head.sendall(head(100)[:20])
+        idle.sendall(b"GET /health HTTP/1.1\r\nhost: ska\r\n\r\n")
+        for connection in half_bodies:
+            connection.sendall(head(100) + bytes(50))
+        call(site.enrol("alice"))
+        assert all(until_closed(each).startswith(b"HTTP/1.1 408") for each in half_bodies)
+        assert until_closed(idle).startswith(b"HTTP/1.1 200")
+        assert until_closed(silent) == until_closed(half_head) == until_closed(no_handshake) == b""
+
+
+def test_surplus_connections_are_taken_from_the_address_with_most(metered):
+    site = metered(max_connections=8)
+    with site.process() as process, ExitStack() as stack:
+        call(alice := site.enrol("alice"))
+        crowd = [stack.enter_context(tcp(site, OTHER_ADDRESS)) for _ in range(50)]
+        wait_for(lambda: scrape(site)["ska_connections_dropped_total",] >= 43, "the surplus to go")
+        assert readable(crowd) >= 43
+        agree(alice, site.enrol("bob"))
+    warnings = [line for line in log_of(process) if line["message"] == "too many connections"]
+    assert {line["client"] for line in warnings} == {OTHER_ADDRESS}
+
+
+def test_low_limit_on_open_files_is_raised_or_heeded(make_site):
+    site = make_site()
+    limited = ["sh", "-c", 'ulimit -Sn 64 && ulimit -Hn 400 && exec "$@"', "sh", *SERVE]
+    process = ServerProcess(site.path, site.url, "--workers", "1", command=limited)
+    with process, ExitStack() as stack:
+        assert workers(process)[0].rlimit(psutil.RLIMIT_NOFILE) == (400, 400)
+        crowd = [stack.enter_context(tcp(site, OTHER_ADDRESS)) for _ in range(600)]
+        wait_for(lambda: readable(crowd) >= 600 - 204, "the surplus to go", PATIENCE)
+        call(site.enrol("alice"))
+    assert log_of(process)[0]["max_connections"] == 204
+
+
+def test_noisy_device_is_refused_and_others_are_served(make_site, monkeypatch):
+    site, sent, exchange = make_site(max_call_rate=10), [], Transport.exchange
+    with site.process(), tls_client(site) as client:
+        noisy, quiet = site.enrol("noisy"), site.enrol("quiet")
+        monkeypatch.setattr(Transport, "exchange", lambda *a: sent.append(a[1]) or exchange(*a))
+        call(noisy)
+        repeat = client.build_request("POST", site.url + messages.PATH, content=sent[0])
+        wait_for(lambda: client.send(repeat).status_code == 429, "the noisy device's refusal")
+        call(quiet)
+        # A real device waits its turn and loses nothing.
+        call(noisy)
+
+
+def test_throttle_allows_a_burst_and_then_the_rate(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(throttle.time, "monotonic", lambda: now[0])
+    limit = throttle.Throttle(8)
+
+    def admitted(device):
+        for count in range(1000):
+            try:
+                limit.admit(device, 1)
+            except throttle.Busy:
+                return count
+        return None
+
+    assert (admitted(b"noisy"), admitted(b"noisy"), admitted(b"quiet")) == (33, 0, 33)
+    now[0] += 1
+    limit.forget_idle()
+    assert admitted(b"noisy") == 8
+
+
+def test_full_lane_refuses_only_the_address_that_filled_it(make_site, postgres):
+    site, surplus = make_site("embedded-postgres"), 20
+    with site.process(), ExitStack() as stack, ThreadPoolExecutor() as pool:
+        alice = site.enrol("alice")
+        crowd = [
+            stack.enter_context(tls(site, OTHER_ADDRESS)) for _ in range(app.CROWDED + surplus)
+        ]
+        with postgres.frozen():
+            for connection in crowd:
+                request = messages.create(
+                    Secret(bytes(32)), Header(Kind.CALL, os.urandom(16), 0), b""
+                )
+                connection.sendall(head(len(request)) + request)
+            log = site.path / "serve.log"
+            wait_for(lambda: log.read_text().count('"busy"') == surplus, "the refusals")
+            served = pool.submit(call, alice)
+        served.result()
+        statuses = sorted(until_closed(each).split()[1] for each in crowd)
+    assert statuses == [b"403"] * app.CROWDED + [b"429"] * surplus
+
+
+def test_calls_go_on_while_enrolments_wait_for_the_vault(make_site, kms):
+    site = make_site("cosmian-sqlite")
+    with site.process(), ThreadPoolExecutor(8) as pool:
+        alice, bob = site.enrol("alice"), site.enrol("bob")
+        invites = [site.invite(f"d{number}") for number in range(8)]
+        with kms.frozen():
+            waiting = [pool.submit(site.use, invite) for invite in invites]
+            time.sleep(0.5)
+            agree(alice, bob)
+            assert not any(each.done() for each in waiting)
+        assert len({each.result().name for each in waiting}) == 8
+
+
+def test_links_are_limited_for_each_device(make_site, connect):
+    site = connect(make_site(max_links=3))
+    alice, bob, _ = map(site.enrol, ("alice", "bob", "carol"))
+    key = alice.session("bob")
+    call(alice)
+    with pytest.raises(Unavailable, match="max_links"):
+        alice.session("carol")
+    agree(bob, alice)
+    bob.collect("alice", key.id)
+    alice.session("carol")
+    upkeep.purge(site.server, int(time.time()) + 3601)
+    assert site.query("SELECT COUNT(*) FROM links") == [(0,)]
+
+
+@pytest.mark.parametrize("kind", ["embedded-sqlite", "embedded-postgres"])
+def test_audit_log_keeps_its_latest_rows_whatever_their_ids(make_site, kind):
+    site = make_site(kind, max_audit_rows=100)
+    with site.server.store.writing() as records:
+        for number in range(300):
+            records.audit(number, "test", "")
+    site.execute("DELETE FROM audit WHERE at >= 150 AND at < 299 AND event = 'test'")
+    upkeep.purge(site.server, 0)
+    assert [event.at for event in site.server.audit()] == [*range(51, 150), 299]
+
+
+def test_rush_of_costly_enrolments_takes_the_memory_of_one_and_stalls_nothing(make_site):
+    site, cost_kib, count = make_site(), 64 * 1024, 12
+
+    def peak_kib():
+        status = Path(f"/proc/{worker.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+
+    with site.process() as process, ThreadPoolExecutor(count) as pool, tls_client(site) as client:
+        call(alice := site.enrol("alice"))
+        [worker] = workers(process)
+        site.server.config = site.server.config._replace(cost=Cost(3, cost_kib, 1))
+        invites, before = [site.invite(f"d{number}") for number in range(count)], peak_kib()
+        rush = [pool.submit(site.use, invite) for invite in invites]
+        while not all(each.done() for each in rush):
+            call(alice)
+            client.get(site.url + "/health").raise_for_status()
+            time.sleep(0.01)
+        assert len({each.result().name for each in rush}) == count
+        assert 0.8 * cost_kib < peak_kib() - before < 1.5 * cost_kib
+    # Behind the rush in one queue, hardly a call would be answered between two enrolments.
+    order = "".join(line.get("operation", " ")[0] for line in log_of(process))
+    assert order.partition("e")[2].count("re") >= count // 2
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_stop_answers_what_is_under_way(make_site, monkeypatch, number):
+    site = make_site()
+
+    def across_the_stop(_, request, __):
+        with tls(site) as connection:
+            connection.sendall(head(len(request))[:-2] + b"expect: 100-continue\r\n\r\n")
+            assert connection.recv(100).startswith(b"HTTP/1.1 100")
+            # A terminal's Ctrl-C reaches the whole group.
+            (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)
+            assert until_closed(idle) == b""
+            time.sleep(0.5)
+            connection.sendall(request)
+            return until_closed(connection).partition(b"\r\n\r\n")[2]
+
+    monkeypatch.setattr(Transport, "exchange", across_the_stop)
+    with site.process() as process, tls(site) as idle:
+        [worker] = workers(process)
+        assert site.enrol("alice").name == "alice"
+        assert process.stop() == 0
+    assert not worker.is_running()
+    log = log_of(process)
+    assert [line["message"] for line in log] == ["starting", "request", "stopped"]
+    assert log[1].items() >= {"device": "alice", "operation": "enrol", "status": 200}.items()
