@@ -28,10 +28,15 @@ POLICIES = ("Share::First", "Share::Second")
 _START = Path(__file__).parents[2] / "kms-config" / "start.sh"
 
 
+def build_folder() -> Path:
+    """Where `kms-config/build.sh` leaves its work."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return cache / "ska" / f"cosmian-{VERSION}"
+
+
 def _built(program: str, option: str) -> Path:
     """Only look for a build: making one takes ten minutes, which nobody should meet unasked."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    path = cache / "ska" / f"cosmian-{VERSION}" / "bin" / program
+    path = build_folder() / "bin" / program
     if not (path.exists() and _START.exists()):
         raise MissingError(
             f"{program} is not available; in a clone of SKA, run `kms-config/build.sh{option}`, "

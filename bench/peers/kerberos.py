@@ -3,19 +3,17 @@
 import os
 import secrets
 import subprocess
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from bench.peers.programs import ProgramError, locate, run
+from bench.peers.programs import ProgramError, locate, once_started, run
 from ska.server.throwaway import free_port
 
 PROGRAMS = ("kdb5_util", "kadmin.local", "krb5kdc", "kinit", "kvno")
 REMEDY = "on Debian, install krb5-kdc, krb5-admin-server and krb5-user"
 REALM = "BENCH.TEST"
 SERVICE = f"service/bob@{REALM}"
-START_SECONDS = 30
 
 _CLIENT_CONFIG = """\
 [libdefaults]
@@ -54,19 +52,6 @@ class Realm:
             raise ProgramError(f"kvno fetched {fetched} tickets, not {count}")
 
 
-def _log_in(keytab: Path, environment: dict[str, str], kdc: subprocess.Popen[bytes]) -> None:
-    deadline = time.monotonic() + START_SECONDS
-    while True:
-        try:
-            run(["kinit", "-k", "-t", keytab, "alice"], env=environment)
-        except ProgramError:
-            if kdc.poll() is not None or time.monotonic() > deadline:
-                raise
-            time.sleep(0.05)
-        else:
-            return
-
-
 @contextmanager
 def realm(folder: Path, log: str = os.devnull) -> Iterator[Realm]:
     """Run a KDC with MIT's defaults. It logs nothing, which only makes it faster."""
@@ -93,7 +78,7 @@ def realm(folder: Path, log: str = os.devnull) -> Iterator[Realm]:
         [locate("krb5kdc"), "-n"], env=environment, stderr=subprocess.DEVNULL
     ) as kdc:
         try:
-            _log_in(keytab, environment, kdc)
+            once_started(kdc, lambda: run(["kinit", "-k", "-t", keytab, "alice"], env=environment))
             yield Realm(environment)
         finally:
             kdc.terminate()

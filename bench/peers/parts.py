@@ -13,10 +13,10 @@ from bench import machine
 from bench.agreement import crowd, trial
 from bench.agreement.target import Target, open_target
 from bench.errors import BenchError
-from bench.peers import kerberos
+from bench.peers import kerberos, openssl
 from bench.peers.cosmian import Prototype, cosmian
 from bench.peers.programs import ProgramError, locate, own_script, require, run
-from bench.peers.race import Race, Step, timed
+from bench.peers.race import Race, timed
 from bench.results import Cell
 from bench.tls.contenders import Contender
 from bench.tls.pair import linked_pair
@@ -27,7 +27,7 @@ SCHEME = "hybrid"
 BATCH = 100
 TICKETS = 5000
 ENTROPY_BYTES = 1_000_000
-# One certificate each way, as `openssl s_server` would be given, is the cheapest mutual handshake.
+# One certificate each way is the cheapest mutual handshake.
 HANDSHAKE = Contender("X25519MLKEM768", "mldsa65", mutual=True, intermediate=False)
 # About the size of a link's state.
 _STATE = bytes(1024)
@@ -38,7 +38,7 @@ def _server(race: Race, profile: str = "default", kms: Path | None = None) -> Ta
     return race.stack.enter_context(open_target(settings, 0))
 
 
-def _handshake(race: Race) -> Step:
+def _add_handshakes(race: Race, repeats: int) -> None:
     rig = race.stack.enter_context(Rig())
 
     def step(cell: Cell) -> None:
@@ -46,7 +46,10 @@ def _handshake(race: Race) -> Step:
         # Only the server's first answer shows that it has authenticated the client.
         cell.add(measures["first_byte_ms"], **measures)
 
-    return step
+    race.add("handshake", step, repeats)
+    with race.optional("s_server"):
+        tool = race.stack.enter_context(openssl.handshakes(HANDSHAKE, race.folder("openssl")))
+        race.add("s_server", tool, warm_up=False)
 
 
 def enrol(race: Race, _: argparse.Namespace) -> None:
@@ -57,7 +60,7 @@ def enrol(race: Race, _: argparse.Namespace) -> None:
     embedded = _server(race)
     add("library", embedded, trial.library, 20)
     add("process", embedded, trial.process, 3)
-    race.add("handshake", _handshake(race), 20)
+    _add_handshakes(race, 20)
     with race.optional("library-cosmian", "paper-cosmian", "prototype"):
         kms = race.stack.enter_context(cosmian(race.folder("kms")))
         add("library-cosmian", _server(race, kms=kms.config), trial.library, 20)
@@ -138,7 +141,7 @@ def keys(race: Race, _: argparse.Namespace) -> None:
     folders = [str(race.folder(name)) for name in ("first", "second")]
     race.add("key", timed(partial(agree, alice, bob)), 50, scheme=SCHEME)
     race.add("writes", timed(partial(_durable_writes, folders)), 50)
-    race.add("handshake", _handshake(race), 50)
+    _add_handshakes(race, 50)
     race.add("batch", timed(partial(agree, alice, bob, BATCH), BATCH), 20, scheme=SCHEME)
     with race.optional("kdc"):
         require(kerberos.PROGRAMS, kerberos.REMEDY)

@@ -4,15 +4,20 @@ import os
 import shutil
 import subprocess
 import sysconfig
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from bench.errors import BenchError
 
-class ProgramError(Exception):
+START_SECONDS = 30
+
+
+class ProgramError(BenchError):
     """A program failed, or did not do the work that it was timed for."""
 
 
-class MissingError(Exception):
+class MissingError(BenchError):
     """A baseline cannot run on this machine. The message says what it lacks."""
 
 
@@ -53,3 +58,17 @@ def run(
         reason = " ".join((done.stderr or done.stdout).decode(errors="replace").split())
         raise ProgramError(f"{name} exited with status {done.returncode}: {reason[-300:]}")
     return done.stdout
+
+
+def once_started(server: subprocess.Popen[bytes], attempt: Callable[[], object]) -> None:
+    """Repeat `attempt` until it works, for as long as `server` may still be starting."""
+    deadline = time.monotonic() + START_SECONDS
+    while True:
+        try:
+            attempt()
+        except ProgramError:
+            if server.poll() is not None or time.monotonic() > deadline:
+                raise
+            time.sleep(0.05)
+        else:
+            return

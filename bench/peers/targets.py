@@ -15,7 +15,8 @@ WORK = {
     "library-cosmian": "Enrolment through the library, on Cosmian",
     "paper-cosmian": "`ska enroll`, paper profile, on Cosmian",
     "prototype": "the prototype",
-    "handshake": "mutual ML-DSA-65 handshake",
+    "s_server": "mutual TLS, openssl s_server",
+    "handshake": "mutual TLS, tuned",
     "threads": "{users} users at once",
     "processes": "{users} users, a process each",
     "prototypes": "as many of the prototype",
@@ -52,10 +53,12 @@ GOALS = (
     Goal("enrol", "library", "prototype", 100),
     Goal("enrol", "process", "prototype", 5),
     Goal("enrol", "paper-cosmian", "prototype", 3),
+    Goal("enrol", "library", "s_server", 1.5, faster=False, series="server_cpu_ms"),
     Goal("enrol", "library", "handshake", 1.5, faster=False, series="server_cpu_ms"),
     Goal("enrol", "library-cosmian", "library", 1.5, faster=False),
     Goal("users", "threads", "prototypes", 30, series="all_done_ms"),
     Goal("users", "processes", "prototypes", 3, series="all_done_ms"),
+    Goal("keys", "key", "s_server", 2),
     Goal("keys", "key", "handshake", 2),
     Goal("keys", "key", "writes", 1.5, faster=False),
     Goal("keys", "batch", "kdc", 5, series="per_key_ms"),
@@ -75,9 +78,10 @@ _PROTOTYPE = (
 DIFFERENCES = {
     "prototype": _PROTOTYPE,
     "prototypes": _PROTOTYPE,
-    "handshake": "The handshake has X25519MLKEM768, one certificate each way and no tickets, and "
-    "ends with the server's first answer. It stores nothing and needs no enrolment. SKA's "
-    "enrolment includes a TLS handshake and a durable commit; its key needs no network.",
+    "handshake": "Mutual TLS is X25519MLKEM768 with one ML-DSA-65 certificate each way. The tuned "
+    "one uses cryptography's OpenSSL, with no tickets and a ready chain. TLS stores nothing and "
+    "needs no enrolment. SKA's enrolment includes a TLS handshake and a durable commit; its key "
+    "needs no network.",
     "kdc": "The KDC answers one request a key over UDP, sees every key and writes nothing; the "
     "service's decryption is not counted. SKA issues and collects on an open link, with no "
     "network and two durable writes a batch.",

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from bench.cli import main
-from bench.peers import cosmian, kerberos, parts, programs
+from bench.peers import cosmian, kerberos, openssl, parts, programs
 from bench.peers.programs import MissingError, ProgramError
 from bench.peers.scale import Deployment
 from ska.server.throwaway import throwaway
@@ -41,6 +41,14 @@ def prototype(tmp_path):
 def kdc_installed():
     try:
         programs.require(kerberos.PROGRAMS, kerberos.REMEDY)
+    except MissingError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture
+def openssl_installed():
+    try:
+        openssl.find()
     except MissingError as error:
         pytest.skip(str(error))
 
@@ -87,19 +95,33 @@ def test_every_kerberos_ticket_comes_from_the_kdc(kdc_installed, tmp_path):
         realm.fetch_tickets(1)
 
 
-def test_enrolment_and_users_beside_the_prototype(prototype, time_installed, peers):
+def test_s_server_is_refused_as_a_baseline_if_it_rejects_the_client(
+    openssl_installed, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(programs, "START_SECONDS", 1)
+    monkeypatch.setattr(openssl, "_CLIENT", ("-CAfile", "root.pem"))
+    with pytest.raises(ProgramError), openssl.handshakes(parts.HANDSHAKE, tmp_path):
+        pass
+
+
+def test_enrolment_and_users_beside_the_prototype(
+    prototype, time_installed, openssl_installed, peers
+):
     cells, _ = peers("--part enrol,users --users 2")
     found = ratios(cells)
-    assert len(found) == 7
+    assert len(found) == 8
     assert all(ratio > 0 for ratio in found.values())
     assert len(cells["prototypes"]["samples_ms"]) == len(cells["processes"]["samples_ms"]) == 2
 
 
-def test_keys_beside_tls_kerberos_and_the_floors(kdc_installed, peers, monkeypatch, tmp_path):
+def test_keys_beside_tls_kerberos_and_the_floors(
+    kdc_installed, openssl_installed, peers, monkeypatch, tmp_path
+):
     monkeypatch.setattr(parts, "TICKETS", 50)
     cells, printed = peers("--part keys")
     found = ratios(cells)
     assert set(found) == {
+        ("key", "s_server"),
         ("key", "handshake"),
         ("key", "writes"),
         ("batch", "kdc"),
