@@ -52,6 +52,8 @@ async def _body(request: web.BaseRequest) -> Json:
     try:
         if (request.content_length or 0) > MAX_BODY_BYTES:
             raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
+        if request.headers.get("Expect", "").lower() == "100-continue":
+            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         async with asyncio.timeout(_BODY_SECONDS):
             body = json.loads((await request.read()).strip() or b"{}")
     except web.HTTPRequestEntityTooLarge:

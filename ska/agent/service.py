@@ -82,7 +82,8 @@ class Agent:
             await stack.enter_async_context(
                 listening(handlers.monitor, config.metrics, None, "--metrics")
             )
-        log("listening", device=self._device.name, address=str(config.listen))
+        tunnels = len(self.tunnels())
+        log("listening", device=self._device.name, address=str(config.listen), tunnels=tunnels)
         if not _is_loopback(config.listen.host):
             log(
                 "keys reach consumers under classical TLS; keep that network where nobody records",

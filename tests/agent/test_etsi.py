@@ -1,3 +1,4 @@
+import socket
 import uuid
 from base64 import b64decode, b64encode
 from concurrent.futures import ThreadPoolExecutor
@@ -5,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from etsi_qkd_014_client import QKD014Client
 from qkdsec.client import ETSI014Client, KMEHTTPError
+from qkdsec.doctor.probes import run_all
 
 from ska import Device
 from tests.agent.support import client, ska_json
@@ -58,6 +60,25 @@ def test_qkdsec(site, method):
         assert alice.status("bob").stored_key_count == status.stored_key_count - 9
         with pytest.raises(KMEHTTPError, match="number shall be"):
             alice.get_enc_keys("bob", number=status.max_key_per_request + 1, method=method)
+
+
+def test_qkdsec_doctor_objects_only_where_it_departs_from_the_standard(site):
+    cert, key, ca = bundle(site.alice)
+    url = f"https://127.0.0.1:{site.alice.port}"
+    with ETSI014Client(url, client_cert=(cert, key), verify=ca) as alice:
+        results = run_all(alice, "bob").results
+    objections = {result.name for result in results if result.status.name != "PASS"}
+    assert objections - {"latency"} == {"dec_keys_roundtrip", "error_contract_404"}
+
+
+def test_a_client_that_waits_to_send_its_body_is_told_to_go_on(site):
+    head = f"POST {ENC} HTTP/1.1\r\nHost: x\r\nExpect: 100-continue\r\nContent-Length: 2\r\n\r\n"
+    plain = socket.create_connection(("127.0.0.1", site.alice.port), timeout=60)
+    with site.alice.context().wrap_socket(plain, server_hostname="localhost") as tls:
+        tls.sendall(head.encode())
+        assert tls.recv(4096).startswith(b"HTTP/1.1 100")
+        tls.sendall(b"{}")
+        assert tls.recv(4096).startswith(b"HTTP/1.1 200")
 
 
 def test_get_collects_once_and_only_at_the_slave(alice, bob):
