@@ -39,6 +39,13 @@ def create(path: StrPath, data: bytes) -> None:
         raise failure("write", path, error) from None
 
 
+def give_to_owner(path: StrPath) -> None:
+    """Leave what root has made in another user's directory usable by that user."""
+    if os.geteuid() == 0:
+        owner = os.stat(os.path.dirname(os.path.abspath(path)))
+        os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)
+
+
 class Locked:
     """A directory under a lock that spans threads and processes, and ends with its holder."""
 
@@ -101,6 +108,9 @@ class Locked:
 def _write(path: StrPath, data: bytes, flag: int, directory: int | None = None) -> None:
     fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | flag, 0o600, dir_fd=directory)
     try:
+        # One `sudo ska ...` must not lock the directory's owner out.
+        if directory is not None and os.geteuid() == 0 and (owner := os.fstat(directory)).st_uid:
+            os.fchown(fd, owner.st_uid, owner.st_gid)
         while data:
             data = data[os.write(fd, data) :]
         os.fsync(fd)

@@ -82,7 +82,7 @@ class Device:
                 now = time.time()
                 links = files.live_links(peer, now)
                 link = _usable(links, count)
-                if link and (attempt or not renew or not _due(links, link, now)):
+                if link and (attempt or not renew or not links.is_due(now)):
                     link, keys = link.issue(peer, count, length, os.urandom)
                     files.save(links_change(peer, links._replace(outgoing=link)))
                     return keys
@@ -124,7 +124,7 @@ class Device:
             now = time.time()
             links = files.live_links(peer, now)
         link = _usable(links, 1)
-        if not link or _due(links, link, now):
+        if not link or links.is_due(now):
             self._renew(peer, 1, urgent=link is None)
 
     def rekey(self) -> None:
@@ -206,32 +206,26 @@ class Device:
                     now = time.time()
                     links = files.live_links(peer, now)
                 link = _usable(links, count)
-                if not link or _due(links, link, now):
+                if not link or links.is_due(now):
                     caller.open_link(peer)
         except BlockingIOError:
             pass
-        except (Unavailable, ProtocolError):
-            if urgent:
-                raise
-            self._amend(peer, renew_at=time.time() + _RENEWAL_PAUSE)
-        except Refused:
+        except (Unavailable, ProtocolError, Refused) as error:
             # An authentic no, such as a revocation, ends the old link too.
-            self._amend(peer, outgoing=None)
-            raise
-
-    def _amend(self, peer: str, **change: float | None) -> None:
-        with self._home.files() as files:
-            links = files.links(peer)
-            if links.outgoing:
-                files.save(links_change(peer, links._replace(**change)))  # type: ignore[arg-type]
+            final = isinstance(error, Refused) and error.reason != "clock"
+            with self._home.files() as files:
+                links = files.links(peer)
+                if links.outgoing:
+                    later = links._replace(renew_at=time.time() + _RENEWAL_PAUSE)
+                    files.save(
+                        links_change(peer, later._replace(outgoing=None) if final else later)
+                    )
+            if final or urgent:
+                raise
 
 
 def _usable(links: Links, count: int) -> tree.Link | None:
     return links.outgoing if links.outgoing and links.outgoing.unissued >= count else None
-
-
-def _due(links: Links, link: tree.Link, now: float) -> bool:
-    return now >= links.renew_at or now < link.created - tree.MAX_SKEW
 
 
 def _expired(peer: str) -> KeyUnavailable:

@@ -159,17 +159,17 @@ class Caller:
             raise Refused(reply.status)
         if agreement:
             return _without_outgoing(files) | links_change(
-                peer, files.links(peer).issuing_on(agreement.link)
+                peer, files.links(peer).issuing_on(agreement.link, time.time())
             )
         if pending.operation == calls.RENEW:
             link = links.server_link(self._chain.key, Span.decode(reply.result))
-            return links_change(peer, files.links(peer).issuing_on(link))
+            return links_change(peer, files.links(peer).issuing_on(link, time.time()))
         if pending.operation == calls.OFFER:
             signed, theirs = split(pending.context, 2)
             offer = links.unverified_offer(signed)
             link = links.peer_link(offer, pending.secrets, Secret(reply.result))
             pin = {} if files.pin(peer) else pin_change(peer, theirs)
-            return pin | links_change(peer, files.links(peer).issuing_on(link))
+            return pin | links_change(peer, files.links(peer).issuing_on(link, link.created))
         if pending.operation == calls.FETCH:
             return self._install(files, peer, links.read_link_id(pending.context), reply)
         return {}

@@ -72,7 +72,9 @@ def enrol(invitation: Invite, home: Home, observer: Observer, patience: float) -
         )
         with home.files() as locked:
             # No journal: without the second file a rerun writes both, and a lost link is renewed.
-            locked.write(links_change(SERVER, NO_LINKS.issuing_on(link)) | done.change())
+            locked.write(
+                links_change(SERVER, NO_LINKS.issuing_on(link, time.time())) | done.change()
+            )
 
 
 def pending_exchange(operation: str, request: bytes, proposed: exchange.Proposed) -> Pending:

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, TypeVar
 from ska.errors import Malformed, StorageError
 from ska.files import Locked, StrPath, failure
 from ska.protocol.secret import Secret
-from ska.protocol.tree import NODE_BYTES, Link
+from ska.protocol.tree import MAX_SKEW, NODE_BYTES, Link
 
 FORMAT = 1
 DEVICE = "device.json"
@@ -63,8 +63,17 @@ class Links(NamedTuple):
             links = links._replace(incoming=live, horizon=max(self.horizon, *ended))
         return links
 
-    def issuing_on(self, link: Link) -> "Links":
-        return self._replace(outgoing=link, renew_at=(link.created + link.expires) / 2)
+    def issuing_on(self, link: Link, start: float) -> "Links":
+        """`start` is the link's beginning by this device's clock, which may not be the server's."""
+        life = link.expires - max(start, link.created)
+        return self._replace(outgoing=link, renew_at=start + life / 2)
+
+    def is_due(self, now: float) -> bool:
+        """Whether the outgoing link is past half-life, or the clock has gone far back."""
+        link = self.outgoing
+        return (
+            not link or not 0 < self.renew_at - now < (link.expires - link.created) / 2 + MAX_SKEW
+        )
 
     def to_json(self) -> Json:
         return {

@@ -11,7 +11,8 @@ _REFUSED = {
     "revoked": "this device or its invite was revoked; ask for a new invite and enrol a new home",
     "suspended": "this device is suspended, as the key server was restored from a backup; "
     "ask its operator to run `ska confirm`",
-    "scheme": "the key server does not allow this device's scheme; ask for a new invite",
+    "scheme": "the key server does not allow this device's scheme; "
+    "ask for a new invite and enrol a new home",
     "cloned": f"a copy of this home has called the key server; {_ENROL_AGAIN}",
     "stale": f"this home is an old copy, or a copy of it is in use; {_ENROL_AGAIN}",
     "ahead": f"the key server has fallen too far behind this device; {_ENROL_AGAIN}",

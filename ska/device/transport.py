@@ -125,8 +125,9 @@ def _status_failure(url: str, status: int, body: bytes) -> _Failed:
     """Nothing here is authenticated, so none of it is quoted, and none of it changes state."""
     if status == 403:
         message = (
-            f"the key server at {url} does not recognise this device or invite, or the request was "
-            "changed on the way; if the server was restored from a backup, ask for a new invite"
+            f"the key server at {url} does not recognise this device or invite: the server was "
+            "restored from a backup, a copy of this home has rekeyed, or the request was changed "
+            "on the way; if it lasts, have the device revoked and ask for a new invite"
         )
         return _Failed(AuthenticationFailed(message), rounds=1)
     if status == 503 and body in (b"vault\n", b"store\n"):
