@@ -3,6 +3,7 @@
 import json
 import re
 import tomllib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -171,10 +172,10 @@ def read_url(url: str) -> Address:
 
 
 def read_address(text: str) -> Address:
-    try:
-        return read_url(f"https://{text.strip()}")
-    except ConfigError:
-        raise ConfigError(f"{text[:80]!r} is not an address; write it as HOST:PORT") from None
+    with suppress(ConfigError):
+        if re.search(r":[0-9]+$", text.strip()):
+            return read_url(f"https://{text.strip()}")
+    raise ConfigError(f"{text[:80]!r} is not an address; write it as HOST:PORT")
 
 
 def render(

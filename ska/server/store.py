@@ -9,7 +9,7 @@ from ska.protocol.scheme import Terms
 from ska.protocol.secret import Secret
 from ska.server import schema
 from ska.server.database import Cursor, Database, Row
-from ska.server.sealing import Sealer
+from ska.server.sealing import DamagedRecord, Sealer
 from ska.server.vault import Vault
 
 T = TypeVar("T")
@@ -71,9 +71,12 @@ class Records:
         return self._device(self.cursor.query(sql, device_id))
 
     def named(self, name: str) -> DeviceRecord | None:
-        """Return the device or invite that holds a name. A revoked one holds none."""
+        """Return the device or invite that holds a name. A revoked one holds none.
+
+        If its secrets are damaged it has no keys, so that it can be revoked and blocks no peer.
+        """
         sql = f"SELECT {_DEVICE} FROM devices WHERE name = ? AND status <> 'revoked'"
-        return self._device(self.cursor.query(sql, name))
+        return self._device(self.cursor.query(sql, name), needs_keys=False)
 
     def identity(self, device_id: bytes) -> bytes:
         sql = "SELECT identity FROM identities WHERE device = ?"
@@ -85,8 +88,8 @@ class Records:
         """Return whether the name was free."""
         return bool(
             self.cursor.execute(
-                "INSERT INTO devices VALUES"
-                " (?, ?, 'invited', ?, ?, ?, ?, NULL, NULL, 0, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
+                "INSERT INTO devices VALUES (?, ?, 'invited', ?, ?, ?, ?, NULL, NULL, 0,"
+                " ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
                 *(terms.device_id, terms.name, " ".join(sorted(groups)), terms.encode()),
                 *(now, expires, *self._seal(terms.device_id, keys), b"", b"", b""),
             )
@@ -183,9 +186,14 @@ class Records:
     def _seal(self, device_id: bytes, keys: DeviceKeys) -> tuple[int, bytes]:
         return self._sealer.seal(self.cursor, (device_id,), *keys)
 
-    def _device(self, rows: list[Row]) -> DeviceRecord | None:
+    def _device(self, rows: list[Row], *, needs_keys: bool = True) -> DeviceRecord | None:
         for row_id, status, groups, terms, expires, counter, generation, sealed, *rest in rows:
-            keys = DeviceKeys(*self._sealer.unseal(self.cursor, (row_id,), generation, sealed))
+            try:
+                keys = DeviceKeys(*self._sealer.unseal(self.cursor, (row_id,), generation, sealed))
+            except DamagedRecord:
+                if needs_keys:
+                    raise
+                keys = DeviceKeys(NO_KEY, NO_KEY)
             head = row_id, status, frozenset(groups.split()), Terms.decode(terms)
             return DeviceRecord(*head, expires, counter, keys, *rest)
         return None
