@@ -18,9 +18,15 @@ class InMemory(World):
         self.recording = []
         self.down = False
         self.offset = 0
+        self.skew = 0
+        """How far the devices' clocks are from the server's."""
 
     def deliver(self, request):
-        answer = self.service.answer(request).body
+        skew, self.skew = self.skew, 0
+        try:
+            answer = self.service.answer(request).body
+        finally:
+            self.skew = skew
         self.recording.append((request, answer))
         return answer
 
@@ -42,7 +48,7 @@ def world(tmp_path, monkeypatch):
     world = InMemory(server, tmp_path)
     monkeypatch.setattr(Transport, "exchange", lambda _, request, patience: world.carry(request))
     real = time.time
-    monkeypatch.setattr(time, "time", lambda: real() + world.offset)
+    monkeypatch.setattr(time, "time", lambda: real() + world.offset + world.skew)
     yield world
     world.server.close()
 

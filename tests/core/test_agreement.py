@@ -1,5 +1,6 @@
 """P1, and the life of invites, chains and links."""
 
+import os
 import shutil
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from ska.device.home import Home
 from ska.errors import ConfigError, InputError, KeyUnavailable, Refused, Unavailable
 from ska.protocol import calls, tree
 from ska.server import upkeep
+from ska.server.service import Service
 from ska.server.vault import VaultUnavailable
 from tests.core.support import agree, contents
 
@@ -184,22 +186,13 @@ def test_a_shorter_lifetime_reaches_enrolled_devices(world, pair):
 def test_a_collector_whose_clock_is_wrong_loses_no_link(world, pair):
     alice, bob = pair
     key = alice.session("bob")
-    carry = world.carry
-
-    def on_true_time(request):
-        wrong, world.offset = world.offset, 0
-        try:
-            return carry(request)
-        finally:
-            world.offset = wrong
-
-    world.carry, world.offset = on_true_time, -400
+    world.skew = -400
     with pytest.raises(Refused, match="clocks"):
         bob.collect("alice", key.id)
-    world.offset = 400
+    world.skew = 400
     with pytest.raises(Refused, match="clocks"):
         bob.session("alice")
-    world.offset = 0
+    world.skew = 0
     assert bob.collect("alice", key.id).reveal() == key.reveal()
 
 
@@ -369,3 +362,62 @@ def test_p11_a_revoked_device_is_refused_at_once_and_by_peers_within_a_lifetime(
     world.down, world.offset = True, HOUR + 1
     with pytest.raises(KeyUnavailable, match="expired"):
         bob.collect("alice", held.id)
+
+
+def test_p11_a_revocation_beats_a_call_that_is_under_way(world, pair, monkeypatch):
+    prepare = Service._prepare
+
+    def overtaken(*args):
+        world.server.revoke("alice")
+        return prepare(*args)
+
+    monkeypatch.setattr(Service, "_prepare", overtaken)
+    with pytest.raises(Refused, match="this device or its invite was revoked"):
+        pair[0].repin("bob", pair[1].status().fingerprint)
+
+
+def test_p11_a_device_cannot_outlast_its_revocation_with_a_long_link(world, pair):
+    alice, _ = pair
+    home = Home(alice.home)
+    alice.repin("bob", pair[1].status().fingerprint)
+    with home.files() as files:
+        files.save(state.find(home, files)._replace(link_lifetime=10 * HOUR).change())
+    assert alice.session("bob").expires_at <= alice.status().keyed_at + HOUR + 60
+
+
+def test_p2_the_server_collects_each_key_once(world, pair):
+    key = world.agree_with_server(pair[0])
+    with pytest.raises(KeyUnavailable, match="already collected"):
+        world.server.collect("alice", key.id)
+
+
+@pytest.mark.parametrize("skew", [-5000, -400, 1900])
+def test_a_wrong_clock_does_not_make_every_key_a_call(world, skew):
+    world.skew = skew
+    alice = world.enrol("alice")
+    for _ in range(3):
+        world.agree_with_server(alice)
+    assert alice.status().calls == 0
+
+
+def test_a_clock_that_runs_ahead_costs_no_live_link(world, pair):
+    first = agree(*pair)
+    world.offset, world.skew = HOUR / 2, 400
+    assert agree(*pair).id[:8] == first.id[:8]
+
+
+def test_a_damaged_record_blocks_no_peer_and_can_be_revoked(world, pair):
+    with world.server.store.database.writing() as cursor:
+        cursor.execute("UPDATE devices SET secrets = ? WHERE name = 'bob'", b"damaged")
+    pair[0].session("bob")
+    world.server.revoke("bob")
+    agree(pair[0], world.enrol("carol"))
+
+
+def test_root_leaves_a_home_with_its_owner(pair):
+    if os.geteuid():
+        pytest.skip("changing a file's owner needs root")
+    for path in (f"{pair[0].home}/state", *contents(pair[0].home)):
+        os.chown(path, 65534, 65534)
+    agree(*pair)
+    assert {path.stat().st_uid for path in contents(pair[0].home)} == {65534}

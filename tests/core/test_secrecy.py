@@ -15,13 +15,14 @@ from ska.device import state
 from ska.device.enrolment import read_invite
 from ska.device.home import Home
 from ska.errors import AuthenticationFailed, KeyUnavailable, Refused, SkaError, Unavailable
-from ska.protocol import calls, exchange, identity, keyid, links, messages, tree
+from ska.protocol import calls, exchange, identity, keyid, labels, links, messages, tree
 from ska.protocol.encoding import join, split
 from ska.protocol.identity import Identity
 from ska.protocol.messages import Kind
 from ska.protocol.observer import NOBODY
 from ska.protocol.scheme import SCHEMES, Cost
 from ska.protocol.secret import Secret
+from ska.protocol.symmetric import digest
 from ska.server import Server, wrap_keys
 from ska.server.database import StoreUnavailable
 from ska.server.operations import Operations
@@ -45,6 +46,7 @@ class RecordedEnrolment:
         self.fingerprint = identity.fingerprint(public)
         self.proposal = exchange.Proposal.decode(proposal, self.invite.terms)
         self.grant = messages.consume_answer(mac_key, request, answer)
+        self.root = Secret(material.seen["root key"][0])
         self.shares = list(map(Secret, material.seen["share"]))
         self.ephemeral = list(map(Secret, material.seen["private key"][-2:]))
 
@@ -107,6 +109,22 @@ def test_p5_the_invite_the_vault_and_a_recording_reveal_no_key(world):
     assert not seen.broken_with(seen.shares, wrong(seen.ephemeral, 0, 1))
     loot = haul(world.scratch / "alice")
     assert not any(key.reveal() in blob for key in seen.ephemeral for blob in loot)
+
+
+def test_p5_not_even_a_vault_that_kept_the_root_key_reveals_one(world):
+    seen = RecordedEnrolment(world)
+    ciphertexts, span, _ = split(seen.grant)
+    combined = exchange._combine(seen.proposal, seen.fingerprint, seen.invite.secret, seen.shares)
+    derived = exchange.stretch(combined, seen.invite.terms.cost, NOBODY)
+    transcript = digest(labels.TRANSCRIPT, combined.digest, ciphertexts, span)
+    fresh = identity.decapsulate_with(seen.invite.terms.scheme.kems, seen.ephemeral, ciphertexts)
+
+    def broken_with(*secrets):
+        link = exchange._agree(transcript, secrets, links.Span.decode(span), 0).link
+        return yields({link.nodes.reveal()[4:]}, seen.key)
+
+    assert broken_with(seen.root, derived, *fresh)
+    assert not broken_with(seen.root, derived, GUESS, GUESS)
 
 
 def haul(directory):
@@ -310,6 +328,16 @@ def test_p8_an_answer_that_fails_authentication_changes_nothing(world, pair):
         assert contents(alice.home) == before
     world.carry = world.deliver
     agree(alice, bob)
+
+
+def test_p8_a_refusal_of_one_request_is_none_of_another(world):
+    path = world.invite("alice")
+    world.offset = 30 * 86_400
+    with pytest.raises(Refused, match="expired"):
+        Device.enroll(path, world.scratch / "home")
+    world.carry = lambda request: world.recording[0][1]
+    with pytest.raises(AuthenticationFailed):
+        Device.enroll(path, world.scratch / "home")
 
 
 def test_p10_the_store_alone_holds_no_secret(world):

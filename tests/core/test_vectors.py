@@ -16,6 +16,7 @@ from ska.errors import (
 from ska.protocol import calls, exchange, identity, keyid, links, messages, shares, symmetric
 from ska.protocol.encoding import join, split
 from ska.protocol.identity import Identity, PrivateIdentity
+from ska.protocol.invite import Invite
 from ska.protocol.observer import NOBODY
 from ska.protocol.scheme import Terms
 from ska.protocol.secret import Secret
@@ -27,7 +28,7 @@ VECTORS = json.loads((Path(__file__).parents[1] / "vectors/v1.json").read_text()
 FAILURES = {
     AuthenticationFailed: "authentication",
     Malformed: "malformed",
-    InputError: "key id",
+    InputError: "input",
     KeyUnavailable: "no key",
 }
 raw = bytes.fromhex
@@ -71,6 +72,12 @@ def enrolment(v):
     }
 
 
+def invite(v):
+    fields = Invite.decode(v["file"].encode())._asdict()
+    publics = [key.public for key in fields.pop("wrap_keys")]
+    return fields | {"terms": fields["terms"].encode(), "wrap_public_keys": publics}
+
+
 def call(v):
     chain = calls.Chain(v["server_counter"], secret(v["server_chain_key"]), secret(v["mac_key"]))
     request = raw(v["request"])
@@ -80,7 +87,7 @@ def call(v):
     reply = calls.consume_reply(chain, request, raw(v["reply"]))
     link = links.server_link(chain.key, links.Span.decode(reply.result))
     keys = {"link_key": link_key(link), "next_chain_key": chain.step().key}
-    return asked._asdict() | reply._asdict() | keys
+    return asked._asdict() | reply._asdict() | keys | {"rekey_authority": chain.rekey_authority}
 
 
 def link(v):
@@ -101,6 +108,7 @@ def keys(v):
 
 SECTIONS = [
     *((enrolment, each) for each in VECTORS["enrolments"]),
+    (invite, VECTORS["invite"]),
     (call, VECTORS["calls"]),
     (link, VECTORS["link"]),
     (keys, VECTORS["keys"]),

@@ -5,6 +5,7 @@ import os
 
 from ska.protocol import calls, exchange, identity, kem, keyid, links, messages, shares, symmetric
 from ska.protocol.encoding import join, split
+from ska.protocol.invite import Invite
 from ska.protocol.messages import Header, Kind
 from ska.protocol.observer import NOBODY
 from ska.protocol.scheme import SCHEMES, Cost, Terms
@@ -131,6 +132,23 @@ def enrolment(scheme):
     }
 
 
+def invite():
+    key = shares.WrapKey(kem.X25519, kem.find(kem.X25519).generate(random)[1])
+    terms = terms_of("alice", SCHEMES["classic"], (key.id,))
+    made = Invite(terms, (key,), ("https://ska.example",), b"ca", Secret(b"client"), NOW, secret())
+    file, other_key = made.encode().decode(), (key._replace(public=random(32)),)
+    return {
+        "file": file,
+        "expected": {"terms": terms.encode(), "wrap_public_keys": [key.public]}
+        | {name: getattr(made, name) for name in Invite._fields[2:]},
+        "negative": [
+            case("cut short", "input", file=file[:300]),
+            case("two invites", "input", file=file + made._replace(expires=1).encode().decode()),
+            case("another key", "input", file=made._replace(wrap_keys=other_key).encode().decode()),
+        ],
+    }
+
+
 def call():
     first, device_id = calls.Chain(5, secret(), secret()), random(16)
     renew, reply = calls.Call(calls.RENEW, b""), calls.Reply(calls.OK, 3600, SPAN.encode())
@@ -157,6 +175,7 @@ def call():
             "result": reply.result,
             "link_key": links.server_link(chain.key, SPAN).nodes.reveal()[4:],
             "next_chain_key": chain.step().key,
+            "rekey_authority": chain.rekey_authority,
         },
         "negative": [
             case("request: the counter altered", "authentication", request=flipped(request, 28)),
@@ -262,7 +281,7 @@ def keys():
             case("the random bits altered", "no key", key_ids=with_bit(11)),
             case("the leaf altered", "no key", key_ids=with_bit(4)),
             case("the link id altered", "no key", key_ids=with_bit(0)),
-            case("a version 4 UUID", "key id", key_ids=[f"{ids[0][:14]}4{ids[0][15:]}"]),
+            case("a version 4 UUID", "input", key_ids=[f"{ids[0][:14]}4{ids[0][15:]}"]),
         ],
     }
 
@@ -276,6 +295,7 @@ if __name__ == "__main__":
         "version": messages.VERSION,
         "functions": functions(),
         "enrolments": [enrolment(SCHEMES[name]) for name in ("hybrid", "quantum", "classic")],
+        "invite": invite(),
         "calls": call(),
         "link": link(),
         "keys": keys(),
