@@ -19,6 +19,8 @@ MAX_BYTES = 1024 * 1024
 PROFILES = {"default": Cost(1, 64, 1), "paper": Cost(3, 64 * 1024, 4)}
 
 _HOST = re.compile(r"[a-z0-9_]([a-z0-9._-]{0,251}[a-z0-9])?|[0-9a-f.]*:[0-9a-f:.]*")
+# What mail and the clipboard make of spaces and quotes.
+_PLAIN = {0xA0: " ", 0x200B: "", 0x201C: '"', 0x201D: '"'}
 # Name: default, least, most.
 _NUMBERS = {
     "workers": (2, 1, 256),
@@ -212,15 +214,13 @@ def read_toml(path: Path) -> dict[str, Any]:
             raise ConfigError(
                 f"{path} is over {MAX_BYTES >> 20} MiB; check that it is the right file"
             )
-        return tomllib.loads(path.read_text("utf-8-sig"))
+        return tomllib.loads(path.read_text("utf-8-sig").translate(_PLAIN))
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}; check its permissions") from None
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not UTF-8; save it again in that encoding") from None
     except (ValueError, RecursionError) as error:
-        raise ConfigError(
-            f"{path} is not valid TOML: {error}; correct it, using plain quotes and spaces"
-        ) from None
+        raise ConfigError(f"{path} is not valid TOML: {error}; correct it") from None
 
 
 def parse(data: dict[str, Any], directory: Path) -> Config:
@@ -254,7 +254,7 @@ def parse(data: dict[str, Any], directory: Path) -> Config:
 
 
 def _toml(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    return json.dumps(value, ensure_ascii=False).translate({at: f"\\u{at:04x}" for at in _PLAIN})
 
 
 def _only(table: dict[str, Any], known: tuple[str, ...], where: str) -> dict[str, Any]:

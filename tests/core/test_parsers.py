@@ -179,8 +179,9 @@ def test_other_text_is_no_key_id_and_is_not_quoted(text):
 TEMPLATE = config.render(["https://ska.example.org"], config.PROFILES["paper"], False, None, None)
 
 
-def test_a_configuration_survives_a_windows_editor(tmp_path):
-    (tmp_path / "ska.toml").write_bytes(TEMPLATE.replace("\n", " \r\n").encode("utf-8-sig"))
+def test_a_configuration_survives_a_windows_editor_and_the_clipboard(tmp_path):
+    text = TEMPLATE.replace("\n", " \r\n").replace(" =", "\u00a0=").replace('["', "[\u201c")
+    (tmp_path / "ska.toml").write_bytes(text.encode("utf-8-sig"))
     assert config.load(tmp_path) == config.parse(tomllib.loads(TEMPLATE), tmp_path)
 
 
@@ -198,7 +199,7 @@ def test_any_value_of_a_setting_is_taken_or_named_as_a_mistake(key, value):
         ("", "workers = 5", "move it above"),
         ('workers = "5"', "", "workers must be a whole number"),
         ("link_lifetime = 999999", "", "from 2 to 86400"),
-        ("listen = \u201c:1\u201d", "", "line 1"),
+        ("listen = :1", "", "line 1"),
         ('listen = "nowhere:x"', "", "HOST:PORT"),
         ('default_scheme = "classic"', "", "not quantum-safe"),
         (
