@@ -15,15 +15,20 @@ from ska.protocol.observer import Observer
 from ska.server.serving import serve
 
 
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--dir", required=True)
+    parser.add_argument("--parent", type=int, required=True)
+    parser.add_argument("--workers", type=int)
+    parser.add_argument("--stage-log", type=Path)
+    parser.add_argument("--outside")
+    return parser.parse_args()
+
+
 def _connect_from(outside: str | None) -> None:
     """Only the listener belongs behind the emulated link; the KMS is on the real network."""
     if outside:
         socket.create_connection = Namespace(outside).entered()(socket.create_connection)
-
-
-def _prepare_worker(stage_log: Path | None, outside: str | None) -> Observer:
-    _connect_from(outside)
-    return StageLog(stage_log) if stage_log else Observer()
 
 
 def _stop_after(parent: int) -> None:
@@ -33,18 +38,15 @@ def _stop_after(parent: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--dir", required=True)
-    parser.add_argument("--parent", type=int, required=True)
-    parser.add_argument("--workers", type=int)
-    parser.add_argument("--stage-log", type=Path)
-    parser.add_argument("--outside")
-    args = parser.parse_args()
+    args = _arguments()
     threading.Thread(target=_stop_after, args=(args.parent,), daemon=True).start()
     _connect_from(args.outside)
-    prepare = partial(_prepare_worker, args.stage_log, args.outside)
-    serve(args.dir, workers=args.workers, make_observer=prepare)
+    make_observer = partial(StageLog, args.stage_log) if args.stage_log else Observer
+    serve(args.dir, workers=args.workers, make_observer=make_observer)
 
 
 if __name__ == "__main__":
     main()
+elif __name__ == "__mp_main__":
+    # multiprocessing imports this module under that name in each worker, before the worker starts.
+    _connect_from(_arguments().outside)

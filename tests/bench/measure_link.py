@@ -14,6 +14,7 @@ LOSS_PCT = 20
 LOSS_PACKETS = 3000
 RATE_MBIT = 2
 WINDOW_RTT_MS = 200
+SO_RCVBUFFORCE = 33
 
 
 def drain(receiver, quiet):
@@ -40,17 +41,21 @@ def lost(sender, receiver):
 
 
 def rate_mbit(sender, receiver):
-    """The median slope of arrivals, which a few late wake-ups do not move."""
-    count, half = 200, 100
-    times = []
+    """Load only makes arrivals late, so take the slope between the most punctual of each half."""
+    count, bits = 200, 1000 * 8
+    receiver.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 1 << 20)
+    receiver.settimeout(30)
     for _ in range(count):
         sender.sendto(bytes(1000 - 28), receiver.getsockname())
-    receiver.settimeout(30)
+    times = []
     while len(times) < count:
         receiver.recv(2000)
         times.append(time.monotonic())
-    span = statistics.median(b - a for a, b in zip(times, times[half:], strict=False))
-    return half * 1000 * 8 / span / 1e6
+    first, last = (
+        min(half, key=lambda index: times[index] - index * bits / RATE_MBIT / 1e6)
+        for half in (range(count // 2 - 15), range(count // 2 + 15, count))
+    )
+    return (last - first) * bits / (times[last] - times[first]) / 1e6
 
 
 def download_ms(link, size):
@@ -92,14 +97,17 @@ def measure():
         with near, far:
             link.apply(Conditions(rate_mbit=RATE_MBIT))
             before = link.wire_bytes()
-            found["rate_mbit"] = [rate_mbit(near, far), rate_mbit(far, near)]
+            found["rate_mbit"] = [
+                statistics.median(rate_mbit(*ends) for _ in range(3))
+                for ends in ((near, far), (far, near))
+            ]
             found["bytes"] = [b - a for a, b in zip(before, link.wire_bytes(), strict=True)]
 
         link.apply(Conditions(WINDOW_RTT_MS))
         found["download_ms"] = []
         for window in (10, 30):
             link.set_initcwnd(window)
-            found["download_ms"].append(min(download_ms(link, 25_000) for _ in range(2)))
+            found["download_ms"].append(min(download_ms(link, 25_000) for _ in range(3)))
     return found
 
 

@@ -101,7 +101,7 @@ def test_rate_is_within_five_per_cent_in_each_direction(measured):
 
 
 def test_bytes_on_the_wire_are_those_of_the_ip_packets(measured):
-    assert measured["bytes"] == [200_000, 200_000]
+    assert measured["bytes"] == [3 * 200 * 1000] * 2
 
 
 def test_download_past_the_initial_window_takes_one_more_round_trip(measured):
