@@ -80,8 +80,10 @@ class Summary(NamedTuple):
 
 
 def device_pages(cursor: Cursor) -> Iterator[list[SavedDevice]]:
-    source = "devices LEFT JOIN identities ON device = id"
-    for page in tables.pages(cursor, source, ", ".join(SavedDevice._fields), ["id"]):
+    # Not a join, which PostgreSQL may start from the first identity for every page.
+    identity = "(SELECT identity FROM identities WHERE device = id)"
+    columns = ", ".join((*SavedDevice._fields[:-1], identity))
+    for page in tables.pages(cursor, "devices", columns, ["id"]):
         yield [SavedDevice(*row) for row in page]
 
 

@@ -14,7 +14,17 @@ from ska import files
 from ska.errors import InputError, SkaError, StorageError
 from ska.files import Locked, StrPath
 from ska.protocol import names
-from ska.server import backup, config, database, directory, rotation, salvage, schema, wrap_keys
+from ska.server import (
+    backup,
+    config,
+    database,
+    directory,
+    rotation,
+    salvage,
+    schema,
+    tables,
+    wrap_keys,
+)
 from ska.server.api import Server
 from ska.server.backup import Reader, Summary
 from ska.server.config import Config
@@ -74,22 +84,24 @@ def restore(path: StrPath, file: StrPath) -> Restored:
 
 def confirm(server: Server, wanted: Iterable[str] | None = None) -> list[str]:
     """Let the named suspended devices back in, all or none; without names, every one."""
-    listed = None if wanted is None else list(dict.fromkeys(map(names.normalise, wanted)))
-
-    def activate(records: Records) -> list[str]:
-        cursor, now = records.cursor, int(time.time())
-        sql = "SELECT name FROM devices WHERE status = 'suspended' ORDER BY name"
-        chosen = [name for (name,) in cursor.query(sql)] if listed is None else listed
-        for name in chosen:
-            sql = "UPDATE devices SET status = 'active' WHERE name = ? AND status = 'suspended'"
-            if not cursor.execute(sql, name):
-                raise InputError(
-                    f"{name} is not suspended, so none was confirmed; see `ska devices`"
-                )
-            records.audit(now, "confirmed", name)
-        return chosen
-
-    return server.store.transact(activate)
+    update = "UPDATE devices SET status = 'active' WHERE status = 'suspended'"
+    now = int(time.time())
+    with server.store.database.writing() as cursor:
+        if wanted is None:
+            chosen = sorted(name for (name,) in cursor.query(f"{update} RETURNING name"))
+        else:
+            chosen = list(dict.fromkeys(map(names.normalise, wanted)))
+            for name in chosen:
+                if not cursor.execute(f"{update} AND name = ?", name):
+                    raise InputError(
+                        f"{name} is not suspended, so none was confirmed; see `ska devices`"
+                    )
+        for start in range(0, len(chosen), tables.PAGE):
+            events = [
+                (now, "confirmed", name, "", 1) for name in chosen[start : start + tables.PAGE]
+            ]
+            tables.insert(cursor, f"audit ({backup.EVENT_COLUMNS})", events)
+    return chosen
 
 
 @contextmanager
@@ -135,6 +147,7 @@ class _Job:
             with closing(directory.open_database(self._path, self._settings)) as db:
                 return self._merge(db, _exclude_writers if self._settings.database else None)
         files.make_directory(folder)
+        files.give_to_owner(folder)
         # This is the lock of every writer, so the damaged store takes no change from here on.
         with Locked(folder):
             return self._rebuild(folder)
@@ -145,6 +158,8 @@ class _Job:
         try:
             files.make_directory(staging)
             files.create(staging / database.FILE, b"")
+            files.give_to_owner(staging)
+            files.give_to_owner(staging / database.FILE)
             with closing(Sqlite(staging / database.FILE)) as db:
                 restored = self._merge(db, lambda to: salvage.copy(folder / database.FILE, to))
             aside = None

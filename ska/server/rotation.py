@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 from ska.server import sealing, tables, upkeep, wrap_keys
@@ -9,7 +10,7 @@ from ska.server.api import Server
 from ska.server.database import Cursor
 from ska.server.sealing import SEALED, NewKey, Sealer
 from ska.server.store import Store
-from ska.server.vault import Vault
+from ska.server.vault import Vault, VaultUnavailable
 
 
 class Rotated(NamedTuple):
@@ -63,7 +64,9 @@ def rotate(server: Server) -> Rotated:
             "SELECT COUNT(*) FROM devices WHERE status = 'invited' AND invite_expires > ?", now
         )
     resealed = reseal(store)
-    upkeep.destroy_retired_keys(server, int(time.time()))
+    # A worker may be erasing the same key. Workers also try again, and log what keeps failing.
+    with suppress(VaultUnavailable):
+        upkeep.destroy_retired_keys(server, int(time.time()))
     return Rotated(kems, resealed, invites)
 
 

@@ -8,6 +8,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -108,10 +109,14 @@ def _start_worker(
     threading.Thread(target=_follow_parent, daemon=True).start()
     while True:
         try:
-            server = Server.open(path)
+            with ExitStack() as stack:
+                server = stack.enter_context(Server.open(path))
+                server.store.unlock()
+                stack.pop_all()
             break
         except SkaError as error:
-            # A worker that replaces another may find the store away.
+            # A worker that replaces another may find the store or the vault away. It listens
+            # only once it can serve, so the others get its connections meanwhile.
             logs.log(str(error), logging.ERROR)
             time.sleep(1)
     door, tally = make_door(), Tally(channel)

@@ -8,11 +8,11 @@ PAGE = 200
 
 
 def pages(
-    cursor: Cursor, source: str, columns: str, key: Sequence[str], where: str = "TRUE"
+    cursor: Cursor, table: str, columns: str, key: Sequence[str], where: str = "TRUE"
 ) -> Iterator[list[Row]]:
     """Yield rows in the order of `key`, with which `columns` start. They may change meanwhile."""
     order = ", ".join(key)
-    select, rest = f"SELECT {columns} FROM {source} WHERE {where}", f"ORDER BY {order} LIMIT {PAGE}"
+    select, rest = f"SELECT {columns} FROM {table} WHERE {where}", f"ORDER BY {order} LIMIT {PAGE}"
     rows = cursor.query(f"{select} {rest}")
     while rows:
         yield rows

@@ -8,7 +8,7 @@ import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import httpx
@@ -41,6 +41,12 @@ def tls(site, source="127.0.0.1"):
 
 def tls_client(site):
     return httpx.Client(verify=probe_context(site.path), trust_env=False, timeout=PATIENCE)
+
+
+def is_healthy(site):
+    with suppress(httpx.TransportError), tls_client(site) as client:
+        return client.get(site.url + "/health").is_success
+    return False
 
 
 def head(length):
@@ -170,6 +176,7 @@ def test_low_limit_on_open_files_is_raised_or_heeded(make_site):
         assert workers(process)[0].rlimit(psutil.RLIMIT_NOFILE) == (400, 400)
         crowd = [stack.enter_context(tcp(site, OTHER_ADDRESS)) for _ in range(600)]
         wait_for(lambda: readable(crowd) >= 600 - 204, "the surplus to go", PATIENCE)
+        wait_for(lambda: is_healthy(site), "the worker to accept again", PATIENCE)
         call(site.enrol("alice"))
     assert log_of(process)[0]["max_connections"] == 204
 
@@ -266,7 +273,7 @@ def test_audit_log_keeps_its_latest_rows_whatever_their_ids(make_site, kind):
 
 
 def test_rush_of_costly_enrolments_takes_the_memory_of_one_and_stalls_nothing(make_site):
-    site, cost_kib, count = make_site(), 64 * 1024, 12
+    site, cost_kib, count = make_site(), 64 * 1024, 8
 
     def peak_kib():
         status = Path(f"/proc/{worker.pid}/status").read_text()

@@ -1,3 +1,4 @@
+import os
 import shutil
 import sqlite3
 from contextlib import closing
@@ -220,6 +221,17 @@ def test_backup_moves_a_server_to_postgres_and_back(plain, postgres, connect):
         assert events(plain)[: len(logged)] == logged
         alice.rekey()
         agree(alice, bob)
+
+
+def test_restore_by_root_leaves_its_files_to_the_servers_user(plain):
+    if os.geteuid():
+        pytest.skip("only root can write to another user's directory")
+    file = plain.backup()
+    plain.lose_store()
+    for path in (plain.path, *plain.path.iterdir()):
+        os.chown(path, 1234, 1234)
+    plain.restore(file)
+    assert {path.stat().st_uid for path in plain.path.rglob("*")} == {1234}
 
 
 def damage_page_of(file, name):
