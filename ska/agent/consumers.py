@@ -1,6 +1,7 @@
 """The certificates of local consumers. Each home has its own CA, and a list of those allowed."""
 
 import hashlib
+import operator
 import os
 import ssl
 import time
@@ -70,7 +71,9 @@ class Consumers:
 
     def listing(self) -> list[Consumer]:
         def decode(data: Json) -> Consumer:
-            return Consumer(*(data[field] for field in Consumer._fields))
+            # `revoke` makes a file name of the fingerprint.
+            fingerprint = bytes.fromhex(data["fingerprint"]).hex()
+            return Consumer(str(data["name"]), fingerprint, operator.index(data["created_at"]))
 
         held = os.listdir(self._folder.path) if os.path.isdir(self._folder.path) else []
         found = (self._folder.load(file, decode) for file in held if file.endswith(_SUFFIX))

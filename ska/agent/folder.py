@@ -30,8 +30,9 @@ class Folder:
 
     def locked(self) -> files.Locked:
         if not os.path.isdir(self._running):
-            files.make_directory(self.path)
-            files.make_directory(self._running)
+            for path in (self.path, self._running):
+                files.make_directory(path)
+                files.give_to_owner(path)
         return files.Locked(self.path)
 
     def load(self, name: str, decode: Callable[[Json], T]) -> T | None:

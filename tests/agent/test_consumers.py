@@ -1,10 +1,11 @@
 import json
+import os
 import ssl
 
 import httpx
 import pytest
 
-from tests.agent.support import assert_one_line, client, ska, ska_json
+from tests.agent.support import assert_one_line, client, enrol, ska, ska_json
 
 ENC = "/api/v1/keys/bob/enc_keys"
 
@@ -59,6 +60,15 @@ def test_existing_files_are_kept_and_no_consumer_is_made(site, tmp_path):
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"key.pem": "mine"}
     assert_one_line(ska("consumer", "app", *home, "--revoke"), 1, "no consumer app")
     assert ska("consumer", "app", *home).returncode == 2
+
+
+def test_root_leaves_the_agents_files_to_the_homes_owner(site, tmp_path):
+    if os.geteuid():
+        pytest.skip("giving files away needs root")
+    home = enrol(site.server, tmp_path, "frank")
+    os.chown(home, 65534, 65534)
+    ska_json("consumer", "app", "--home", home, "-o", tmp_path / "app")
+    assert {path.stat().st_uid for path in (home / "agent").iterdir()} == {65534}
 
 
 def test_an_unknown_format_is_named(site, tmp_path):

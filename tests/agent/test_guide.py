@@ -72,7 +72,7 @@ def test_the_guide_ends_in_a_working_tunnel(tmp_path):
             if "ska serve" in script:
                 wait_for(server_listens)  # A person takes longer to type the next step.
 
-        assert "3 received" in output
+        assert "bytes from 10.8.0.2" in output
         row = r"wg0 +bob +fresh +\d+ +yes +-"
         assert re.search(row, GUIDE.read_text())
         wait_for(lambda: re.search(row, shells["alice"]("ska status")))

@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ska.agent.wireguard import rotation
-from ska.agent.wireguard.rotation import Collect, Issue, Message, Party, Send, Timing
+from ska.agent.wireguard.rotation import Issue, Message, Party, Send, Timing
 from ska.errors import AuthenticationFailed, KeyUnavailable
 from ska.protocol import keyid
 from ska.protocol.secret import Secret
-from ska.protocol.tree import Link, SessionKey
+from ska.protocol.tree import Link
 
 TIMING = Timing(120, 180)
 ISSUER, COLLECTOR = 0, 1
@@ -228,10 +228,10 @@ def test_the_gate_key_alone_causes_few_calls_and_burns_no_consumers_key(world):
 
 
 def test_a_key_of_another_length_is_not_used(world):
-    action = world.ends[COLLECTOR].receive(world.offer(), world.now)
-    assert isinstance(action, Collect)
-    short = SessionKey(action.key_id, b"\0", "a", 0)
-    assert world.ends[COLLECTOR].finish(short, world.now) is None
+    world.tick(1)
+    world.settle(lambda: ISSUER in world.taking)
+    _, (short,) = world.links[ISSUER].issue("b", 1, 32, world.random)
+    assert world.ends[ISSUER].finish(short, world.now) is None
 
 
 @pytest.mark.parametrize("side", [ISSUER, COLLECTOR])

@@ -1,6 +1,7 @@
 """What the agent leaves on disk about its tunnels, for `ska status` and `ska agent --close`."""
 
 import time
+from base64 import b64decode
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -45,9 +46,17 @@ def save(folder: Folder, report: Report) -> None:
 
 def load(folder: Folder) -> Report | None:
     def decode(data: Json) -> Report:
-        return Report([Row(**row) for row in data["tunnels"]], data["stopped"])
+        return Report([_checked(Row(**row)) for row in data["tunnels"]], data["stopped"])
 
     return folder.load(FILE, decode)
+
+
+def _checked(row: Row) -> Row:
+    b64decode(row.public_key, validate=True)
+    times = [row.period] if row.installed_at is None else [row.period, row.installed_at]
+    if not ((row.interface + row.peer).isprintable() and all(0 <= t < 1 << 63 for t in times)):
+        raise ValueError("not a tunnel")
+    return row._replace(handshake=bool(row.handshake), problem=str(row.problem))
 
 
 def describe(home: str) -> list[dict[str, object]]:

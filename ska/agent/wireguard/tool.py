@@ -41,7 +41,17 @@ def spell(key: bytes) -> str:
 
 
 def read(name: str) -> Interface:
-    own, *rows = (line.split("\t") for line in _wg(name, "show", name, "dump").splitlines())
+    try:
+        return _parse(_wg(name, "show", name, "dump"))
+    except ValueError:
+        # The dump is never quoted: it holds keys.
+        raise ConfigError(
+            f"cannot read what `wg show {name} dump` prints; install `wg` from wireguard-tools"
+        ) from None
+
+
+def _parse(dump: str) -> Interface:
+    own, *rows = (line.split("\t") for line in dump.splitlines())
     peers = {
         b64decode(public): PeerState(
             _secret(key),
