@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from cryptography import x509
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
@@ -33,10 +34,16 @@ class Authority:
     @classmethod
     def load(cls, key: Secret, certificate: bytes) -> "Authority":
         """Raise `ValueError` if either is damaged."""
-        private = serialization.load_pem_private_key(key.reveal(), None)
+        try:
+            private = serialization.load_pem_private_key(key.reveal(), None)
+            own = x509.load_pem_x509_certificate(certificate)
+            # A certificate's fields are parsed only when used. Its signature covers them all.
+            own.verify_directly_issued_by(own)
+        except (InvalidSignature, UnsupportedAlgorithm, x509.InvalidVersion, TypeError) as error:
+            raise ValueError("not an SKA authority") from error
         if not isinstance(private, Key):
             raise ValueError("not a key of an SKA authority")
-        return cls(private, x509.load_pem_x509_certificate(certificate))
+        return cls(private, own)
 
     @property
     def key(self) -> Secret:

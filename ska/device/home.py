@@ -18,8 +18,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from ska.errors import Malformed, StorageError
 from ska.files import Locked, StrPath, failure
+from ska.protocol.names import read_name
 from ska.protocol.secret import Secret
-from ska.protocol.tree import MAX_SKEW, NODE_BYTES, Link
+from ska.protocol.tree import HEIGHT, MAX_SKEW, NODE_BYTES, Link
 
 FORMAT = 1
 DEVICE = "device.json"
@@ -42,6 +43,12 @@ def to_bytes(text: str) -> bytes:
 
 def to_secret(text: str) -> Secret:
     return Secret(to_bytes(text))
+
+
+def to_number(value: int, end: int = 1 << 63) -> int:
+    if not 0 <= value < end:
+        raise Malformed
+    return int(value)
 
 
 class Links(NamedTuple):
@@ -85,7 +92,7 @@ class Links(NamedTuple):
 
     @classmethod
     def from_json(cls, data: Json) -> "Links":
-        outgoing = data["outgoing"] and _link_from_json(*data["outgoing"])
+        outgoing = None if data["outgoing"] is None else _link_from_json(*data["outgoing"])
         incoming = {fields[0]: _link_from_json(*fields) for fields in data["incoming"]}
         return cls(outgoing, float(data["renew_at"]), incoming, int(data["horizon"]))
 
@@ -99,9 +106,19 @@ def _link_to_json(link: Link) -> list[object]:
 
 def _link_from_json(link_id: int, created: int, expires: int, text: str) -> Link:
     nodes = to_secret(text)
-    if len(nodes) % NODE_BYTES:
+    if len(nodes) % NODE_BYTES or max(nodes.reveal()[3::NODE_BYTES], default=0) > HEIGHT:
         raise Malformed
-    return Link(int(link_id), int(created), int(expires), nodes)
+    return Link(to_number(link_id, 1 << 32), to_number(created), to_number(expires), nodes)
+
+
+def _journal_from_json(data: Json) -> Json:
+    # A name with a path in it would have a command run as root write outside the home.
+    changes = dict(data)
+    for name in changes:
+        read_name(os.path.splitext(name)[0].encode())
+        if name != DEVICE and not name.endswith((_LINKS, _PIN)):
+            raise Malformed
+    return changes
 
 
 def links_change(peer: str, links: Links) -> dict[str, Json]:
@@ -122,7 +139,7 @@ class Files(Locked):
     def __enter__(self) -> "Files":
         try:
             if self.has(_JOURNAL):
-                self._finish(self.load(_JOURNAL, dict) or {})
+                self._finish(self.load(_JOURNAL, _journal_from_json) or {})
         except BaseException:
             self.__exit__()
             raise

@@ -2,14 +2,27 @@
 
 from typing import NamedTuple
 
-from ska.device.home import DEVICE, FORMAT, Files, Home, Json, to_bytes, to_secret, to_text
-from ska.errors import StorageError
-from ska.protocol.calls import Chain
+from ska.device.home import (
+    DEVICE,
+    FORMAT,
+    Files,
+    Home,
+    Json,
+    to_bytes,
+    to_number,
+    to_secret,
+    to_text,
+)
+from ska.errors import Malformed, StorageError
+from ska.protocol.calls import REKEY, Chain
 from ska.protocol.identity import PrivateIdentity
+from ska.protocol.links import MAX_LIFETIME
+from ska.protocol.names import read_name
 from ska.protocol.scheme import Terms
-from ska.protocol.secret import Secret
+from ska.protocol.secret import KEY_BYTES, Secret
 
 ENROL = "enrol"
+_END_OF_TIME = 253_402_300_800  # The year 10000, which no date can show.
 
 
 class Pending(NamedTuple):
@@ -54,7 +67,7 @@ class State(NamedTuple):
     @classmethod
     def from_json(cls, data: Json) -> "State":
         chain, pending = data["chain"], data["pending"]
-        return cls(
+        state = cls(
             Terms.decode(to_bytes(data["terms"])),
             tuple(map(str, data["urls"])),
             str(data["ca"]),
@@ -63,10 +76,24 @@ class State(NamedTuple):
                 tuple(map(to_secret, data["kem_keys"])),
                 tuple(map(to_secret, data["signature_keys"])),
             ),
-            chain and Chain(int(chain[0]), to_secret(chain[1]), to_secret(chain[2])),
+            chain and Chain(to_number(chain[0]), to_secret(chain[1]), to_secret(chain[2])),
             float(data["keyed_at"]),
-            int(data["link_lifetime"]),
+            to_number(data["link_lifetime"], MAX_LIFETIME + 1),
             pending and _pending_from_json(pending),
+        )
+        if not state._is_whole():
+            raise Malformed
+        return state
+
+    def _is_whole(self) -> bool:
+        scheme, keys, pending = self.terms.scheme, self.identity, self.pending
+        exchange = pending if pending and pending.operation in (ENROL, REKEY) else None
+        return (
+            bool(self.urls)
+            and 0 <= self.keyed_at < _END_OF_TIME
+            and len(keys.kem_keys) == len(scheme.kems)
+            and list(map(len, keys.signature_keys)) == [KEY_BYTES] * len(scheme.signatures)
+            and (not exchange or len(exchange.secrets) == 1 + len(scheme.kems))
         )
 
 
@@ -84,7 +111,7 @@ def _pending_from_json(data: Json) -> Pending:
     return Pending(
         str(data["operation"]),
         to_bytes(data["request"]),
-        str(data["peer"]),
+        read_name(str(data["peer"]).encode()),
         to_bytes(data["context"]),
         tuple(map(to_secret, data["secrets"])),
     )

@@ -35,7 +35,7 @@ class Transport:
         try:
             context.load_verify_locations(cadata=ca)
             context.load_cert_chain(credential)
-        except OSError:
+        except (OSError, ValueError, TypeError):
             raise StorageError(
                 f"cannot load the certificate {credential}; restore the file, or enrol a new home"
             ) from None
@@ -70,11 +70,14 @@ class Transport:
     def _post(self, url: str, request: bytes, deadline: float) -> bytes:
         left = max(deadline - time.monotonic(), 0.5)
         timeout = httpx.Timeout(min(left, _ANSWER_SECONDS), connect=min(left, _CONNECT_SECONDS))
-        post = httpx.Request(
-            "POST", url + PATH, content=request, extensions={"timeout": timeout.as_dict()}
-        )
         try:
+            post = httpx.Request(
+                "POST", url + PATH, content=request, extensions={"timeout": timeout.as_dict()}
+            )
             status, body = self._send(post, deadline)
+        except (httpx.InvalidURL, UnicodeError):
+            message = f"{url[:80]!r} is not a URL; have the key server's corrected, and enrol anew"
+            raise _Failed(Unavailable(message), rounds=1) from None
         except httpx.TransportError as error:
             self._sent |= not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
             raise _network_failure(url, error) from None

@@ -63,7 +63,9 @@ class Invite(NamedTuple):
             encoded_terms, publics, urls, ca, credential, expires, secret = split(payload[1:], 7)
             terms = Terms.decode(encoded_terms)
             wrap_keys = read_wrap_keys(terms, publics)
-            if tuple(key.id for key in wrap_keys) != terms.wrap_key_ids or not urls:
+            if tuple(key.id for key in wrap_keys) != terms.wrap_key_ids:
+                raise Malformed
+            if not (urls and ca and ca.isascii()):
                 raise Malformed
             return cls(
                 terms,

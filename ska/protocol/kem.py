@@ -7,6 +7,7 @@ from typing import Protocol
 from cryptography.hazmat.primitives.asymmetric import mlkem, x25519
 
 from ska.errors import Malformed
+from ska.protocol.encoding import sized
 from ska.protocol.secret import Random, Secret
 
 X25519 = "X25519"
@@ -54,7 +55,7 @@ class _MlKem:
         return Secret(secret), ciphertext
 
     def load(self, private: Secret) -> Decapsulate:
-        return _strict(self._private.from_seed_bytes(private.reveal()).decapsulate)
+        return _strict(self._private.from_seed_bytes(sized(private.reveal(), 64)).decapsulate)
 
 
 class _X25519:
@@ -73,7 +74,8 @@ class _X25519:
         return self._exchange(key)(public), key.public_key().public_bytes_raw()
 
     def load(self, private: Secret) -> Decapsulate:
-        return self._exchange(x25519.X25519PrivateKey.from_private_bytes(private.reveal()))
+        key = x25519.X25519PrivateKey.from_private_bytes(sized(private.reveal(), 32))
+        return self._exchange(key)
 
     @staticmethod
     def _exchange(key: x25519.X25519PrivateKey) -> Decapsulate:

@@ -51,7 +51,7 @@ def opener(name: str, private: Secret) -> kem.Decapsulate:
     """The vault's step, for a vault that holds the private key in this process."""
     if name != kem.X25519:
         return kem.find(name).load(private)
-    public = bindings.crypto_scalarmult_base(private.reveal())
+    public = bindings.crypto_scalarmult_base(sized(private.reveal(), KEY_BYTES))
 
     def open_box(box: bytes) -> Secret:
         try:

@@ -214,7 +214,9 @@ def read_toml(path: Path) -> dict[str, Any]:
             raise ConfigError(
                 f"{path} is over {MAX_BYTES >> 20} MiB; check that it is the right file"
             )
-        return tomllib.loads(path.read_text("utf-8-sig").translate(_PLAIN))
+        data = tomllib.loads(path.read_text("utf-8-sig").translate(_PLAIN))
+        repr(data)  # Fails here, and not in a later message, for a number too long to print.
+        return data
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}; check its permissions") from None
     except UnicodeDecodeError:

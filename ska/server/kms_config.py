@@ -45,7 +45,7 @@ class KmsConfig(NamedTuple):
             pem = self.certificate.read_bytes() if self.certificate else b""
             subject = x509.load_pem_x509_certificate(pem).subject
             return str(subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)[0].value)
-        except (OSError, ValueError, IndexError):
+        except (OSError, ValueError, IndexError, x509.InvalidVersion):
             raise ConfigError(
                 f"cannot read a common name from {self.certificate}; issue one that has it"
             ) from None

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from ska.errors import StorageError, Unavailable
+from ska.errors import Malformed, StorageError, Unavailable
 from ska.files import Locked
 from ska.protocol import kem, shares
 from ska.protocol.secret import KEY_BYTES, Secret
@@ -94,7 +94,13 @@ class EmbeddedVault:
     def _opener(self, handle: str, kem_name: str) -> kem.Decapsulate:
         opener = self._openers.get(handle)
         if opener is None:
-            opener = self._openers[handle] = shares.opener(kem_name, self.release(handle, b""))
+            try:
+                opener = self._openers[handle] = shares.opener(kem_name, self.release(handle, b""))
+            except Malformed:
+                # The fault is ours, so the device must not hear that its share is bad.
+                raise VaultUnavailable(
+                    f"a key in {self._path} is damaged; restore the file from its backup"
+                ) from None
         return opener
 
     def _add(self, key: Secret) -> str:
@@ -114,6 +120,6 @@ class EmbeddedVault:
             return {handle: Secret(b64decode(text)) for handle, text in data["keys"].items()}
         except OSError as error:
             problem = error.strerror
-        except (ValueError, LookupError, TypeError, AttributeError):
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             problem = "it is damaged"
         raise StorageError(f"cannot read {self._path}: {problem}; restore it from its backup")
