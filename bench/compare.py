@@ -11,7 +11,7 @@ import scipy.stats
 
 from bench import options, stats, view
 from bench.errors import UsageError
-from bench.results import Cell, Results
+from bench.results import Cell, Results, loaded
 
 ALPHA = 0.05
 MIN_SAMPLES = 5
@@ -46,7 +46,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    a, b = Results.load(args.a), Results.load(args.b)
+    with loaded(args.a, args.b) as (a, b):
+        _compare(a, b, args)
+
+
+def _compare(a: Results, b: Results, args: argparse.Namespace) -> None:
     a_cells, b_cells = _by_identity(a), _by_identity(b)
     pairs = [(cell, b_cells[key]) for key, cell in a_cells.items() if key in b_cells]
     if not pairs:

@@ -45,6 +45,12 @@ def cpu_seconds(process: psutil.Process) -> float:
     return sum(process.cpu_times()[:2])
 
 
+def idle_seconds() -> float:
+    """How long the usable cores have had nothing to run and no disk to wait for, on average."""
+    times, cores = psutil.cpu_times(percpu=True), usable_cores()
+    return sum(times[core].idle for core in cores if core < len(times)) / len(cores)
+
+
 def _filesystem(path: Path) -> str | None:
     """Durable writes are part of an agreement, and cost nothing on tmpfs."""
     mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 
 from bench import progress, stats, view
 from bench.errors import UsageError
-from bench.results import Cell, Results, check_writable
+from bench.results import Cell, Results, check_writable, loaded
 
 STYLE = {
     "figure.figsize": (8, 3.8),
@@ -47,7 +47,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    runs = [Results.load(path) for path in args.results]
+    with loaded(*args.results) as runs:
+        _report(runs, args)
+
+
+def _report(runs: Sequence[Results], args: argparse.Namespace) -> None:
     page = args.output
     if not (page or args.csv or args.samples_csv or args.png or args.svg or args.json):
         page = args.results[0].with_suffix(".html")
@@ -66,19 +70,12 @@ def main(args: argparse.Namespace) -> None:
     if args.samples_csv:
         _write(args.samples_csv, _csv([row for cell in cells for row in _samples(cell)]))
     if page or args.png or args.svg:
-        parts = [(run, _sections(run)) for run in runs]
+        parts = [(run, view.sections_for(run)) for run in runs]
         if page:
             _write(page, _html(parts))
         for kind in ("png", "svg"):
             if folder := getattr(args, kind):
                 _write_images(folder, kind, parts)
-
-
-def _sections(run: Results) -> list[view.Section]:
-    try:
-        return view.sections_for(run)
-    except KeyError as error:
-        raise UsageError(f"{run.path} lacks {error}. Give the file as bench wrote it.") from None
 
 
 def summary(cell: Cell) -> dict[str, Any]:

@@ -5,6 +5,8 @@ import json
 import math
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -15,6 +17,7 @@ from bench.errors import UsageError
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 1 << 30
+_MISFITS = ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError
 
 
 @dataclass
@@ -176,11 +179,23 @@ class Results:
             )
         except OSError as error:
             raise UsageError(f"cannot read {path}: {error.strerror}") from None
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        except _MISFITS as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise UsageError(
                 f"{path} is not a result file ({cause}). Give one written by `bench ... -o FILE`."
             ) from None
+
+
+@contextmanager
+def loaded(*paths: Path) -> Iterator[list[Results]]:
+    """Each experiment has fields of its own, so a wrong one shows only when it is used."""
+    runs = list(map(Results.load, paths))
+    try:
+        yield runs
+    except _MISFITS as error:
+        cause = f"lacks {error}" if isinstance(error, KeyError) else f"has a wrong value ({error})"
+        names = " or ".join(map(str, paths))
+        raise UsageError(f"{names} {cause}. Give the file as bench wrote it.") from error
 
 
 def check_writable(path: Path) -> None:

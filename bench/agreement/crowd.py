@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import IO, Any, cast
 
+from bench import machine
 from bench.agreement.target import KeyMismatch, Target, User
 from bench.agreement.timer import StageTimer
 from bench.agreement.trial import child_environment
@@ -62,7 +63,10 @@ def release(target: Target, pool: Sequence[Generator], cell: Cell) -> None:
             start = time.monotonic() + 0.01 + 0.001 * len(pool)
             for generator in pool:
                 generator.send(start)
+            time.sleep(max(0, start - time.monotonic()))
+            idle, since = machine.idle_seconds(), time.monotonic()
             answers = [generator.receive() for generator in pool]
+            idle_share = (machine.idle_seconds() - idle) / (time.monotonic() - since)
         for name, ms in target.server_stages():
             cell.record(**{name: ms})
 
@@ -76,6 +80,7 @@ def release(target: Target, pool: Sequence[Generator], cell: Cell) -> None:
         spent["client_cpu_ms"] = sum(cpu for _, cpu in answers) * 1000
         cell.record(
             all_done_ms=(last - start) * 1000,
+            cores_busy_pct=100 * max(0, 1 - idle_share),
             throughput_per_s=(len(cell.samples_ms) - before) / (last - start),
             **{name: total / len(users) for name, total in spent.items()},
         )

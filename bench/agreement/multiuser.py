@@ -17,7 +17,7 @@ from bench.results import Cell, Results
 
 MAX_USERS = 10_000
 PROCESS_BYTES = 40 << 20
-BUSY_SHARE = 0.7
+BUSY_PCT = 70
 
 sections = multiuser_view.sections
 
@@ -94,11 +94,11 @@ def _measure(
 
 def generator_bound(cell: Cell) -> bool:
     """Whether the cores were busy, and more with making load than with serving it."""
-    users, series = cell.params["users"], cell.series
-    client = statistics.fmean(series["client_cpu_ms"])
-    server = statistics.fmean(series.get("server_cpu_ms", [0]))
-    capacity = statistics.fmean(series["all_done_ms"]) * cell.params["cpus"]
-    return bool(client > server and (client + server) * users >= BUSY_SHARE * capacity)
+    client, server, busy = (
+        statistics.fmean(cell.series.get(name, [0]))
+        for name in ("client_cpu_ms", "server_cpu_ms", "cores_busy_pct")
+    )
+    return client > server and busy >= BUSY_PCT
 
 
 def _rounds(args: argparse.Namespace, users: int) -> int:

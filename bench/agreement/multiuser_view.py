@@ -86,7 +86,7 @@ def _notes(cells: Sequence[Cell]) -> list[str]:
         counts = ", ".join(map(str, sorted({cell.params["users"] for cell in bound})))
         notes.append(
             f"The load generator is the bottleneck in {len(bound)} of {len(cells)} cells (users: "
-            f"{counts}): the cores were busy, mostly with the users' own work. The server can do "
+            f"{counts}): the cores were busy, and the users took the larger part. The server may do "
             "more; to find how much, run it on a machine of its own and pass --invites."
         )
     return notes
@@ -153,7 +153,8 @@ def _draw_stages(cells: Sequence[Cell], figure: "Figure") -> None:
 
 def _draw_scaling(cells: Sequence[Cell], figure: "Figure") -> None:
     axes = figure.subplots()
-    by_cores = columns.medians(cells, lambda cell: str(cell.params["cpus"]), ALL_DONE)
+    ordered = sorted(cells, key=lambda cell: cell.params["cpus"])
+    by_cores = columns.medians(ordered, lambda cell: str(cell.params["cpus"]), ALL_DONE)
     plots.bars(axes, by_cores, "Until all finish, ms")
     axes.set_xlabel("Cores")
     plots.share_legend(figure)

@@ -90,12 +90,12 @@ def test_users_in_processes_on_one_core_cross_the_emulated_link(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("client", "server", "all_done", "bound"),
-    [(12, 6, 100, True), (6, 12, 100, False), (12, 6, 1000, False), (18, None, 100, True)],
+    ("client", "server", "busy", "bound"),
+    [(12, 6, 100, True), (6, 12, 100, False), (12, 6, 20, False), (18, None, 100, True)],
 )
-def test_generator_is_blamed_only_when_it_fills_the_cores(client, server, all_done, bound):
+def test_generator_is_blamed_only_when_it_fills_the_cores(client, server, busy, bound):
     cell = Cell("multiuser", {"users": 10, "cpus": 2})
-    cell.record(client_cpu_ms=client, all_done_ms=all_done)
+    cell.record(client_cpu_ms=client, cores_busy_pct=busy)
     if server:
         cell.record(server_cpu_ms=server)
     assert multiuser.generator_bound(cell) is bound
