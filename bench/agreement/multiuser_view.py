@@ -86,7 +86,7 @@ def _notes(cells: Sequence[Cell]) -> list[str]:
         counts = ", ".join(map(str, sorted({cell.params["users"] for cell in bound})))
         notes.append(
             f"The load generator is the bottleneck in {len(bound)} of {len(cells)} cells (users: "
-            f"{counts}): the cores were busy, and the users took the larger part. The server may do "
+            f"{counts}): the cores were busy, and the users took more CPU. The server may do "
             "more; to find how much, run it on a machine of its own and pass --invites."
         )
     return notes
