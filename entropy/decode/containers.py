@@ -101,7 +101,7 @@ def _unwrap(label: str, der: bytes) -> tuple[bytes, structure.Structure | None]:
     """Return the part of a key that was drawn at random, and its known structure."""
     if not (label.endswith(("PUBLIC KEY", "PRIVATE KEY")) and _is_der(der)):
         return der, None
-    from cryptography.exceptions import UnsupportedAlgorithm
+    from cryptography.exceptions import InternalError, UnsupportedAlgorithm
     from cryptography.hazmat.primitives import serialization
     from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
@@ -112,7 +112,7 @@ def _unwrap(label: str, der: bytes) -> tuple[bytes, structure.Structure | None]:
         else:
             # The key is only read, never used, and validating RSA takes a long time.
             key = serialization.load_der_private_key(der, None, unsafe_skip_rsa_key_validation=True)
-    except (ValueError, TypeError, UnsupportedAlgorithm):
+    except (ValueError, TypeError, InternalError, UnsupportedAlgorithm):
         return der, None
 
     if isinstance(key, rsa.RSAPrivateKey):

@@ -39,7 +39,8 @@ def from_lines(text: str, format: str | None) -> Sample:
                 _refuse_mixture(bare, name)
             return _decode(bare, name)
     allowed = _ALPHABETS[name] + b" \n"
-    number = next(n for n, line in _numbered(bare) if line.translate(None, allowed))
+    # Not `_numbered`, to which a line of nothing but a form feed is blank.
+    number = next(n for n, line in enumerate(bare.split(b"\n"), 1) if line.translate(None, allowed))
     wanted = format or "bits, hex or base64"
     raise InputError(f"line {number} has a character that is not {wanted}; {_REMEDY}")
 
