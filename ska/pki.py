@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from cryptography import x509
-from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.exceptions import InternalError, InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
@@ -17,6 +17,7 @@ Key = ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
 # A wrong clock must not lock a device out. RFC 5280 reserves this end date for "no expiry".
 _NOT_BEFORE = datetime(1970, 1, 1, tzinfo=UTC)
 _NOT_AFTER = datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC)
+_DAMAGE = InternalError, InvalidSignature, UnsupportedAlgorithm, x509.InvalidVersion, TypeError
 
 
 class Authority:
@@ -39,7 +40,7 @@ class Authority:
             own = x509.load_pem_x509_certificate(certificate)
             # A certificate's fields are parsed only when used. Its signature covers them all.
             own.verify_directly_issued_by(own)
-        except (InvalidSignature, UnsupportedAlgorithm, x509.InvalidVersion, TypeError) as error:
+        except _DAMAGE as error:
             raise ValueError("not an SKA authority") from error
         if not isinstance(private, Key):
             raise ValueError("not a key of an SKA authority")

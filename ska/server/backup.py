@@ -71,6 +71,9 @@ class SavedDevice(NamedTuple):
         return f"<SavedDevice {self.name}>"
 
 
+_WIDTHS = {_DEVICES: len(SavedDevice._fields), _EVENTS: len(EVENT_COLUMNS.split())}
+
+
 class Summary(NamedTuple):
     file: str
     created_at: int
@@ -209,10 +212,10 @@ class Reader:
         for kind, rows in self._pages():
             if kind != _DEVICES:
                 return
-            yield [SavedDevice(*_decode(row)) for row in rows]
+            yield [SavedDevice(*row) for row in rows]
 
     def events(self) -> Iterator[list[Row]]:
-        return (list(map(_decode, rows)) for kind, rows in self._pages() if kind == _EVENTS)
+        return (rows for kind, rows in self._pages() if kind == _EVENTS)
 
     def _read_header(self) -> tuple[Header, bytes]:
         try:
@@ -231,16 +234,19 @@ class Reader:
         except (Malformed, ValueError, TypeError):
             raise self._damaged() from None
 
-    def _pages(self) -> Iterator[tuple[bytes, list[bytes]]]:
+    def _pages(self) -> Iterator[tuple[bytes, list[Row]]]:
         self._stream.seek(self._start)
         for position in itertools.count():
             associated = join(self._checksum, number(position))
             try:
-                kind, *rows = split(unseal(self._key, labels.BACKUP, self._frame(), associated))
-            except AuthenticationFailed:
+                kind, *encoded = split(unseal(self._key, labels.BACKUP, self._frame(), associated))
+                rows = list(map(_decode, encoded))
+            except (AuthenticationFailed, Malformed, ValueError):
                 raise self._damaged() from None
             if kind == _END:
                 break
+            if set(map(len, rows)) != {_WIDTHS.get(kind)}:
+                raise self._damaged()
             yield kind, rows
         if self._stream.read(1):
             raise self._damaged()
