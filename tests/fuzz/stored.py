@@ -1,0 +1,221 @@
+"""Targets in the files of server and device, and in the answers of the KMS."""
+
+import io
+import json
+import os
+from contextlib import suppress
+from functools import partial
+
+from ska import Device
+from ska.device import state
+from ska.device.home import DEVICE, Home
+from ska.errors import SkaError, Unavailable
+from ska.pki import Authority
+from ska.protocol import calls, kem, labels, messages, shares
+from ska.protocol.encoding import join, number, split
+from ska.protocol.secret import Secret
+from ska.protocol.symmetric import digest, seal, unseal
+from ska.server import backup, config, directory, kmip, kms_config, postgres, vault
+from ska.server.cosmian import CosmianVault
+from ska.server.kmip import enum, field, structure
+from tests.fuzz.lab import Case, Snapshot, away, text
+from tests.fuzz.protocol import conversation
+
+_DATABASE = "postgresql://ska:p%40ss@db.example.org:5432/ska?sslmode=require"
+_KMS = b"""\
+format = 1
+url = "https://127.0.0.1:1"
+ca = "ca.pem"
+certificate = "client.pem"
+key = "client.pem"
+token_file = "token"
+owner_certificate = "client.pem"
+timeout = 5
+"""
+
+
+def server_config(lab):
+    def read(data):
+        lab.write(config.FILE, data)
+        settings = config.load(lab.scratch)
+        if settings.database:
+            postgres.read_url(settings.database)
+        # That file could be any on this machine, so it is left to a target of its own.
+        if not settings.kms:
+            directory.open_vault(lab.scratch, settings)
+
+    cost = config.PROFILES["paper"]
+    file = config.render(["https://[::1]:8443", "https://a.example"], cost, True, None, _DATABASE)
+    bare = [line for line in file.splitlines() if " = " in line or line.endswith("]")]
+    own = "\n".join(line.removeprefix("# ") for line in bare if "kms" not in line)
+    return {
+        "ska.toml": Case(read, [file.encode(), own.encode()]),
+        "url": Case(lambda data: config.read_url(text(data)), [b"https://a.example:8443/"]),
+        "address": Case(lambda data: config.read_address(text(data)), [b"[::1]:8443"]),
+        "database": Case(lambda data: postgres.read_url(text(data)), [_DATABASE.encode()]),
+    }
+
+
+def _kms_files(lab):
+    authority = Authority.create("KMS")
+    lab.write("ca.pem", authority.certificate)
+    lab.write("client.pem", authority.credential("ska").reveal())
+    lab.write("token", b"token\n")
+    return Snapshot(lab.scratch)
+
+
+def kms_file(lab):
+    snapshot = _kms_files(lab)
+    settings = kms_config.load(lab.write("kms.toml", _KMS))
+
+    def read(data):
+        snapshot.restore({"kms.toml": data})
+        path = lab.scratch / "kms.toml"
+        named = kms_config._parse(config.read_toml(path), lab.scratch)
+        # Without a CA of its own the system's are read, which is slow.
+        if named.ca and all(each.parent == lab.scratch for each in named[2:] if each):
+            kms_config.load(path)
+
+    def credential(name, use, data):
+        lab.write(name, data)
+        try:
+            use()
+        finally:
+            lab.write(name, snapshot.files[name])
+
+    return {"kms.toml": Case(read, [_KMS])} | {
+        name: Case(partial(credential, name, use), [snapshot.files[name]])
+        for name, use in (("token", settings.token), ("client.pem", settings.user))
+    }
+
+
+def kmip_answers(lab):
+    _kms_files(lab)
+    keys = CosmianVault.from_file(lab.write("kms.toml", _KMS))
+    secret, answers = bytes(32), []
+    lab.patch(kmip.Client, "_post", lambda *_: answers[0])
+
+    def read(use, data):
+        answers[:] = [data]
+        use()
+
+    def done(*payload):
+        return enum("ResultStatus", "Success"), structure("ResponsePayload", *payload)
+
+    def public(material):
+        return done(structure("PublicKey", structure("KeyBlock", structure("KeyValue", material))))
+
+    data = field("Data", secret)
+    gone = enum("ResultReason", "Item_Not_Found"), field("ResultMessage", "no such key")
+    sealed = field("IVCounterNonce", bytes(12)), data, field("AuthenticatedEncryptionTag", secret)
+    point = structure("KeyMaterial", field("QString", secret))
+    uses = {
+        "create": (partial(keys.create_wrap_key, kem.X25519), done(), public(point)),
+        "unwrap": (partial(keys.unwrap, [("key", kem.X25519, secret)]), done(data), done(data)),
+        "protect": (partial(keys.protect, Secret(secret)), done(), done(*sealed)),
+        "release": (partial(keys.release, "key", bytes(60)), done(data)),
+        "destroy": (partial(keys.destroy, "key"), done(), done(), gone),
+    }
+    cases = {}
+    for name, (use, *items) in uses.items():
+        message = structure("ResponseMessage", *(structure("BatchItem", *item) for item in items))
+        cases[name] = Case(partial(read, use), [json.dumps(message).encode()])
+    return cases
+
+
+def vault_file(lab):
+    path = lab.write(vault.FILE, vault.EmbeddedVault.encode({}))
+    made, items = vault.EmbeddedVault(lab.scratch), []
+    for name in ("ML-KEM-768", kem.X25519):
+        handle, public = made.create_wrap_key(name)
+        wrapped = shares.wrap(shares.WrapKey(name, public), Secret(bytes(32)), b"", 0)
+        items.append((handle, name, shares.vault_input(name, wrapped)))
+
+    def read(data):
+        path.write_bytes(data)
+        keys = vault.EmbeddedVault(lab.scratch)
+        keys.unwrap(items)
+        keys.destroy(keys.protect(Secret(bytes(32)))[0])
+
+    return {vault.FILE: Case(read, [path.read_bytes()])}
+
+
+def backups(lab):
+    lab.enrol("alice")
+    server = lab.server
+    backup.write(server, lab.scratch / "backup")
+    file = (lab.scratch / "backup").read_bytes()
+    magic = file[: file.index(b"\n") + 1]
+    header, checksum, *pages = split(file.removeprefix(magic))
+
+    def read(data):
+        reader = backup.Reader(io.BytesIO(data), "backup", server.store.deployment, server.vault)
+        reader.verify()
+        list(reader.devices())
+        list(reader.events())
+        return reader
+
+    key = read(file).release_key()
+    plain = [
+        unseal(key, labels.BACKUP, page, join(checksum, number(at)))
+        for at, page in enumerate(pages)
+    ]
+
+    def authentic(header, pages):
+        checksum = digest(labels.BACKUP, header)
+        sealed = (
+            seal(key, labels.BACKUP, page, join(checksum, number(at)), os.urandom)
+            for at, page in enumerate(pages)
+        )
+        read(magic + join(header, checksum, *sealed))
+
+    return {
+        "file": Case(read, [file]),
+        "header": Case(lambda data: authentic(data, plain), [header]),
+        "pages": Case(lambda data: authentic(header, split(data)), [join(*plain)]),
+    }
+
+
+def homes(lab):
+    found, _ = conversation(lab)
+    alice, bob = lab.pair
+    alice.session("bob")
+    key_id = bob.session("alice").id
+    home = Home(alice.home)
+    settled = Snapshot(home.state)
+    lab.answer = away
+
+    def read(name, data):
+        settled.restore({name: data})
+        device = Device.open(home.path, timeout=0)
+        json.dumps([device.status(), device.peers()], allow_nan=False)
+        device.session("bob")
+        device.collect("bob", key_id)
+        with suppress(Unavailable), device._caller().turn(0):
+            device._caller().open_link("bob")
+
+    def resume(reply, snapshot, data):
+        """The call that a crash left pending gets its true reply."""
+        snapshot.restore()
+        own, chain = state.load(home)
+        request = own.pending.request
+        body = seal(chain.key, labels.REPLY, reply, messages.request_digest(request), os.urandom)
+        answer = messages.create_answer(chain.mac_key, request, messages.Kind.REPLY, body)
+        snapshot.restore({DEVICE: data})
+        lab.answer = lambda _: answer
+        try:
+            caller = Device.open(home.path, timeout=0)._caller()
+            if pending := caller._state.pending:
+                outcome = caller._settle(pending)
+                if isinstance(outcome, SkaError):
+                    raise outcome
+        finally:
+            lab.answer = away
+
+    seeds = {name: settled.files[name] for name in (DEVICE, "bob.links", "bob.pin")}
+    seeds["journal"] = json.dumps({"bob.links": json.loads(seeds["bob.links"])}).encode()
+    return {name: Case(partial(read, name), [seed]) for name, seed in seeds.items()} | {
+        f"pending {name}": Case(partial(resume, reply, snapshot), [snapshot.files[DEVICE]])
+        for name, (_, reply, snapshot) in found.items()
+        if name in (calls.OFFER, calls.FETCH, calls.REKEY)
+    }

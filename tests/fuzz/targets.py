@@ -1,0 +1,35 @@
+"""Every target: a function that takes a `Lab`, and returns its cases by name."""
+
+import pkgutil
+
+TARGETS = {
+    "structures": "protocol:structures",
+    "envelopes": "protocol:envelopes",
+    "enrolments": "protocol:enrolments",
+    "grants": "protocol:grants",
+    "calls": "protocol:requests",
+    "replies": "protocol:replies",
+    "offers": "protocol:offers",
+    "invites": "protocol:invites",
+    "typed": "protocol:typed",
+    "server-config": "stored:server_config",
+    "kms-file": "stored:kms_file",
+    "kmip": "stored:kmip_answers",
+    "vault": "stored:vault_file",
+    "backups": "stored:backups",
+    "homes": "stored:homes",
+    "agent-config": "agent:settings",
+    "agent-files": "agent:files",
+    "agent-requests": "agent:requests",
+    "rotation": "agent:datagrams",
+    "wg": "agent:interfaces",
+    "entropy-lines": "kit:lines",
+    "entropy-containers": "kit:containers",
+    "bench-results": "kit:results",
+    "options": "kit:options",
+}
+
+
+def load(name):
+    """Import late, so that the fuzzer instruments the project first."""
+    return pkgutil.resolve_name(f"tests.fuzz.{TARGETS[name]}")

@@ -1,0 +1,49 @@
+"""Each target reaches its parser, and the fuzzer runs."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.fuzz import lab as labs
+from tests.fuzz import targets
+from tests.fuzz.lab import Case, Hang, Lab
+
+
+@pytest.mark.parametrize("name", targets.TARGETS)
+def test_every_seed_is_accepted_and_junk_is_refused(name):
+    with Lab() as lab:
+        for case in targets.load(name)(lab).values():
+            for seed in case.seeds:
+                case.read(seed)
+            assert not all(map(case.accepts, [b"", b"\xff\n"]))
+
+
+def test_a_foreign_error_or_a_hang_is_a_finding(monkeypatch):
+    def spin(_):
+        while True:
+            pass
+
+    monkeypatch.setattr(labs, "HANG_CPU_SECONDS", 0.05)
+    with Lab():
+        with pytest.raises(ValueError, match="invalid literal"):
+            Case(int, []).accepts(b"x")
+        with pytest.raises(Hang):
+            Case(spin, []).accepts(b"")
+
+
+def test_a_short_run_of_the_fuzzer_covers_new_code_and_finds_nothing(tmp_path):
+    pytest.importorskip("atheris", reason="atheris is absent; pip install -e '.[dev-fuzz]'")
+    options = "structures", "--runs", "3000", "--seconds", "200", "--seed", "1", "-o", tmp_path
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.fuzz", *options],
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    executions, edges, last_new, findings = map(int, done.stdout.splitlines()[1].split()[1:])
+    assert (executions, findings) == (3000, 0)
+    assert edges > 20
+    assert last_new > 20
