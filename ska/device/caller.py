@@ -81,6 +81,12 @@ class Caller:
         self._call(Call(calls.FETCH, arguments), peer, name)
 
     def rekey(self) -> None:
+        try:
+            self._rekey()
+        except refusals.KeysChanged:
+            self._rekey()
+
+    def _rekey(self) -> None:
         terms = self._state.terms
         wrap_keys = read_wrap_keys(terms, self._call(Call(calls.WRAP_KEYS, b""), SERVER))
         proposed, proposal = exchange.propose(

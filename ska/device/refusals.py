@@ -29,14 +29,19 @@ _REFUSED = {
 }
 _TRY_AGAIN = {
     "vault": "the key server cannot reach its vault; nothing is lost, so try again later",
-    "terms": "the key server's wrap keys have just changed; try again",
     "limit": "this device has as many open links as the key server allows; "
     "try again when some have expired, or have max_links raised",
     "duplicate": "the new link's id is taken; try again",
 }
 
 
+class KeysChanged(Unavailable):
+    """`ska rotate` came between asking for the wrap keys and using them."""
+
+
 def explain(reason: str, peer: str) -> SkaError:
+    if reason == "terms":
+        return KeysChanged("the key server's wrap keys have just changed; try again")
     if reason == "unknown link":
         return KeyUnavailable(
             f"{peer} has no live link for that key id; it is mistyped, expired or for another "

@@ -12,7 +12,7 @@ from ska.device import state
 from ska.device.home import Home
 from ska.errors import ConfigError, InputError, KeyUnavailable, Refused, Unavailable
 from ska.protocol import calls, tree
-from ska.server import upkeep
+from ska.server import rotation, upkeep
 from ska.server.service import Service
 from ska.server.vault import VaultUnavailable
 from tests.core.support import agree, contents
@@ -211,6 +211,18 @@ def test_rekey_keeps_the_identity_and_incoming_links_and_replaces_the_rest(world
     assert world.agree_with_server(alice).id[:8] != to_server.id[:8]
     assert alice.collect("bob", incoming.id).reveal() == incoming.reveal()
     assert world.server.collect("alice", to_server.id).reveal() == to_server.reveal()
+
+
+def test_a_rekey_outlives_a_rotation_between_its_two_calls(world, pair):
+    def rotating(request):
+        answer, world.carry = world.deliver(request), world.deliver
+        rotation.rotate(world.server)
+        return answer
+
+    world.carry = rotating
+    pair[0].rekey()
+    assert pair[0].status().calls == 4
+    world.agree_with_server(pair[0])
 
 
 def test_a_rekey_without_the_vault_blocks_no_other_call(world, pair, monkeypatch):
