@@ -76,10 +76,10 @@ class State(NamedTuple):
                 tuple(map(to_secret, data["kem_keys"])),
                 tuple(map(to_secret, data["signature_keys"])),
             ),
-            chain and Chain(to_number(chain[0]), to_secret(chain[1]), to_secret(chain[2])),
+            None if chain is None else _chain_from_json(*chain),
             float(data["keyed_at"]),
             to_number(data["link_lifetime"], MAX_LIFETIME + 1),
-            pending and _pending_from_json(pending),
+            None if pending is None else _pending_from_json(pending),
         )
         if not state._is_whole():
             raise Malformed
@@ -95,6 +95,10 @@ class State(NamedTuple):
             and list(map(len, keys.signature_keys)) == [KEY_BYTES] * len(scheme.signatures)
             and (not exchange or len(exchange.secrets) == 1 + len(scheme.kems))
         )
+
+
+def _chain_from_json(counter: int, key: str, mac_key: str) -> Chain:
+    return Chain(to_number(counter), to_secret(key), to_secret(mac_key))
 
 
 def _pending_to_json(pending: Pending) -> Json:

@@ -85,7 +85,7 @@ UNKNOWN_ALGORITHM = swap(bytes.fromhex("2a8648ce3d0201"), bytes.fromhex("2a8648c
 BAD_NAME = swap(b"\x0c\x15SKA agent", b"\x0c\x15\xffKA agent")
 # An Ed448 key with the 32 bytes of an Ed25519 key.
 SHORT_ED448_KEY = bytes.fromhex("302e020100300506032b657104220420") + bytes(32)
-TALL_NODE = to_text(b"\0\0\0\xff" + bytes(32))
+TALL_NODE = to_text(b"\0\0\0\x80" + bytes(32))
 
 # Target: the case, what is wrong, and how to make the input from the case's first seed.
 FINDINGS = {
@@ -118,6 +118,7 @@ FINDINGS = {
         ("journal", "path", whole(b'{"../outside.pin": {}}')),
         ("pending fetch", "URL", member("urls", 0, to="ht\x13ps://a")),
         ("pending fetch", "no URL", member("urls", to=[])),
+        ("pending fetch", "chain", member("chain", to=0)),
         ("pending fetch", "CA", member("ca", to="é")),
         ("pending fetch", "peer", member("pending", "peer", to="\0")),
         ("pending fetch", "short KEM key", member("kem_keys", 0, to="AAAA")),
