@@ -4,9 +4,10 @@ import asyncio
 import json
 import logging
 import os
+import socket
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Protocol
 
 from aiohttp import web
@@ -19,14 +20,16 @@ from ska.agent.keys import Keys
 from ska.agent.metrics import Metrics
 from ska.agent.requests import Rejected
 from ska.agent.wireguard.report import Row
-from ska.errors import ConfigError, SkaError
+from ska.errors import SkaError
 from ska.logs import log, logger
 from ska.server.config import Address
+from ska.server.listening import bind
 
 _MONITORING = ("/health", "/metrics")
 _HANDSHAKE_SECONDS = 10
 _IDLE_SECONDS = 300
 _STOP_SECONDS = 2
+_ACCEPT_PAUSE_SECONDS = 0.1
 _BACKLOG = 1024
 
 
@@ -110,23 +113,47 @@ async def listening(
         auto_decompress=False,
         keepalive_timeout=_IDLE_SECONDS,
     )
+    with bind(address, f"with {option}") as listener:
+        listener.listen(_BACKLOG)
+        listener.setblocking(False)
+        accepting = asyncio.create_task(_accept(listener, http, context))
+        try:
+            yield
+        finally:
+            accepting.cancel()
+            await asyncio.wait([accepting])
+            listener.close()
+            http.pre_shutdown()
+            await http.shutdown(_STOP_SECONDS)
+
+
+async def _accept(
+    listener: socket.socket, http: web.Server, context: ssl.SSLContext | None
+) -> None:
+    """Leave most descriptors free: with none, `wg` cannot run, and no tunnel could be closed."""
+    loop = asyncio.get_running_loop()
+    most = os.sysconf("SC_OPEN_MAX") // 4
+    timeout = _HANDSHAKE_SECONDS if context else None
+    greetings: set[asyncio.Task[None]] = set()
+
+    async def greet(connection: socket.socket) -> None:
+        with suppress(OSError):
+            await loop.connect_accepted_socket(
+                http, connection, ssl=context, ssl_handshake_timeout=timeout
+            )
+
     try:
-        server = await asyncio.get_running_loop().create_server(
-            http,
-            *address,
-            ssl=context,
-            ssl_handshake_timeout=_HANDSHAKE_SECONDS if context else None,
-            backlog=_BACKLOG,
-        )
-    except OSError as error:
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-        raise ConfigError(
-            f"cannot listen on {address}: {reason}; "
-            f"stop what uses it, or give another address with {option}"
-        ) from None
-    try:
-        yield
+        while True:
+            try:
+                connection, _ = await loop.sock_accept(listener)
+            except OSError:
+                await asyncio.sleep(_ACCEPT_PAUSE_SECONDS)
+                continue
+            if len(greetings) + len(http.connections) >= most:
+                connection.close()
+                continue
+            greetings.add(task := asyncio.create_task(greet(connection)))
+            task.add_done_callback(greetings.discard)
     finally:
-        server.close()
-        http.pre_shutdown()
-        await http.shutdown(_STOP_SECONDS)
+        for task in greetings:
+            task.cancel()

@@ -1,12 +1,16 @@
+import shutil
 import signal
 import socket
+from base64 import b64decode
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
 
+from ska.agent.throwaway import AGENT, AgentProcess
 from ska.agent.wireguard import tool
 from ska.protocol.secret import Secret
-from tests.agent.network import Network, random_key
+from tests.agent.network import CONFINED, Network, random_key
 from tests.agent.support import assert_one_line, client, ska, ska_json, wait_for
 
 
@@ -180,6 +184,58 @@ def test_a_revoked_peer_is_cut_off_and_no_other(network):
     wait_for(lambda: alice.status(bob)["state"] == "stale")
     assert "revoked" in alice.status(bob)["problem"]
     wait_for(lambda: carol.reaches(alice))
+
+
+def test_idle_connections_cannot_take_the_descriptors_that_wg_needs(network):
+    network.start()
+    alice, bob = network.pair()
+    limited = "prlimit", "--nofile=128", *CONFINED
+    alice.agent = AgentProcess(alice.home, "--metrics", "127.0.0.1:9100", command=limited)
+    network.callback(alice.agent.stop)
+    for host in network.hosts:
+        host.start()
+
+    with alice.space.entered(), ExitStack() as idle:
+        for port in (9100, alice.agent.port) * 150:
+            idle.enter_context(socket.create_connection(("127.0.0.1", port)))
+        wait_for_keys(alice, bob, 3)
+        assert "cannot run `wg`" not in alice.agent.log.read_text()
+
+
+def test_a_write_that_lands_but_is_reported_as_failed_stops_no_rotation(network, tmp_path):
+    network.start()
+    alice, bob = network.pair()
+    # The collector, whose receipt waits for the write.
+    collector = max(alice, bob, key=lambda host: b64decode(host.public_key))
+    flag, wrapper = tmp_path / "fail", tmp_path / "wg"
+    wrapper.write_text(
+        f'#!/bin/sh\n{shutil.which("wg")} "$@" || exit\n'
+        f'if [ "$1" = set ] && [ -e {flag} ]; then /bin/rm {flag}; exit 1; fi\n'
+    )
+    wrapper.chmod(0o700)
+    collector.agent = AgentProcess(collector.home, command=("env", f"PATH={tmp_path}", *AGENT))
+    network.callback(collector.agent.stop)
+    for host in network.hosts:
+        host.start(max_age=600)
+    wait_for_keys(alice, bob, 1)
+
+    flag.touch()
+    wait_for(lambda: not flag.exists())
+    wait_for_keys(alice, bob, 3)
+
+
+def test_an_unconfirmed_session_without_a_preshared_key_is_discarded(network):
+    network.start()
+    alice, bob = network.pair()
+    # Alice's answer is held up. Bob could still use it, and she shows no handshake until he does.
+    network.router.run("ip", "rule", "add", "iif", "to1", "ipproto", "udp", "blackhole")
+    wait_for(lambda: not bob.reaches(alice) and alice.show("transfer").split()[1] != "0")
+    bob.down()
+    assert alice.handshake(bob) == 0
+
+    tool.close(alice.interface, [b64decode(bob.public_key)])
+    # Only a peer that was removed, with its traffic keys, counts from zero again.
+    assert alice.show("transfer").split()[1] == "0"
 
 
 def test_key_ids_stay_outside_a_default_route_through_the_tunnel(network):

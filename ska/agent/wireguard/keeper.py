@@ -157,7 +157,10 @@ class Keeper:
         for tunnel in self._tunnels.values():
             seen = tunnel.seen = interface.peers.get(tunnel.peer.public_key)
             # `wg set` would create a peer that is not there.
-            if seen and (seen.key != tunnel.end.key or tunnel.cut):
+            if not seen:
+                continue
+            # A command that failed may have written the key all the same.
+            if seen.key != tunnel.end.key or tunnel.written != tunnel.end.key or tunnel.cut:
                 keys[tunnel.peer.public_key] = tunnel.end.key
                 # A session made without a preshared key is not quantum-safe.
                 tunnel.cut |= seen.key is None

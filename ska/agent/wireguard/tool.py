@@ -26,6 +26,7 @@ class PeerState(NamedTuple):
     allowed_ips: tuple[str, ...]
     handshake_at: int
     """A Unix time, or 0."""
+    received_bytes: int
     keepalive: str
 
 
@@ -58,9 +59,10 @@ def _parse(dump: str) -> Interface:
             None if endpoint == _NONE else endpoint,
             () if allowed == _NONE else tuple(allowed.split(",")),
             int(handshake),
+            int(received),
             keepalive,
         )
-        for public, key, endpoint, allowed, handshake, _, _, keepalive in rows
+        for public, key, endpoint, allowed, handshake, received, _, keepalive in rows
     }
     private, public, _, fwmark = own
     return Interface(
@@ -83,9 +85,10 @@ def install(name: str, keys: Mapping[bytes, Secret], cut: Collection[bytes] = ()
             )
             _wg(name, "set", name, *itertools.chain.from_iterable(words), pipes=pipes)
     if cut:
-        # Read again, as a handshake may have slipped in ahead of the key.
+        # Read again, as a handshake may have slipped in ahead of the key. One that the peer has
+        # yet to confirm shows only in the bytes received.
         for peer, state in read(name).peers.items():
-            if peer in cut and state.handshake_at:
+            if peer in cut and state.received_bytes:
                 _recreate(name, peer, state, keys[peer])
 
 
