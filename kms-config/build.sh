@@ -61,8 +61,9 @@ build() {
     local unpacked=("${CARGO_HOME:-$HOME/.cargo}"/registry/src/*/"$crate-$version")
     [[ -d $crate ]] || cp -a "${unpacked[0]}" "$crate"
     cd "$crate"
+    # The encoded form of RUSTFLAGS allows a space in the path.
     OPENSSL_DIR=$openssl CARGO_TARGET_DIR=$cache/target \
-        RUSTFLAGS="-C link-arg=-Wl,-rpath,$openssl/lib" \
+        CARGO_ENCODED_RUSTFLAGS="-C"$'\x1f'"link-arg=-Wl,-rpath,$openssl/lib" \
         cargo build --release --locked --features non-fips --bin "$program"
     mkdir -p "$cache/bin"
     ln -f "$cache/target/release/$program" "$cache/bin/$program"
