@@ -2,18 +2,18 @@
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
 from ska import batches
-from ska.errors import InputError, KeyUnavailable, Refused
+from ska.errors import InputError, KeyUnavailable, Refused, Unavailable
 from ska.files import StrPath
 from ska.protocol import names, tree
 from ska.protocol.scheme import Terms
 from ska.protocol.tree import Link, SessionKey
 from ska.server import config, directory, schema
-from ska.server.store import THE_SERVER, Records, Store
+from ska.server.store import THE_SERVER, LostRace, Records, Store
 
 
 class Invited(NamedTuple):
@@ -113,15 +113,17 @@ class Server:
     def revoke(self, name: str) -> None:
         """Refuse a device, or its invite, from now on. The name is then free again."""
         name = names.normalise(name)
-
-        def revoke(records: Records) -> None:
-            record = records.named(name)
-            if record is None:
+        # Calls go on while the vault is away, so the refusal must not wait for it.
+        with self.store.writing() as records:
+            device_id = records.shut_out(name)
+            if device_id is None:
                 raise InputError(f"{name} is unknown or already revoked; see `ska devices`")
-            records.revoke(record)
             records.audit(int(time.time()), "revoked", name)
-
-        self.store.transact(revoke)
+        with suppress(Unavailable, LostRace):
+            self.store.unlock()
+            with self.store.writing() as records:
+                if record := records.device(device_id):
+                    records.revoke(record)
 
     def audit(self, last: int = 1000, device: str | None = None) -> list[Event]:
         """Return the latest events, oldest first."""

@@ -122,8 +122,14 @@ class Records:
             *(record.reply, now, now if rekeyed else None, record.id),
         )
 
+    def shut_out(self, name: str) -> bytes | None:
+        """Refuse a device, with no need of the storage key. Return its id."""
+        sql = "UPDATE devices SET status = 'revoked' WHERE name = ? AND status <> 'revoked'"
+        rows = self.cursor.query(f"{sql} RETURNING id", name)
+        return bytes(rows[0][0]) if rows else None
+
     def revoke(self, record: DeviceRecord) -> None:
-        """Only the MAC keys stay, so that the device can be told why it is refused."""
+        """Refuse and erase. Only the MAC keys stay, so that the device can be told why it is refused."""
         self._must(
             "UPDATE devices SET status = 'revoked', generation = ?, secrets = ?, reply = ?"
             " WHERE id = ? AND status = ? AND counter = ?",

@@ -12,7 +12,7 @@ from ska.device import state
 from ska.device.home import Home
 from ska.errors import ConfigError, InputError, KeyUnavailable, Refused, Unavailable
 from ska.protocol import calls, tree
-from ska.server import rotation, upkeep
+from ska.server import Server, rotation, upkeep
 from ska.server.service import Service
 from ska.server.vault import VaultUnavailable
 from tests.core.support import agree, contents
@@ -386,6 +386,14 @@ def test_p11_a_revocation_beats_a_call_that_is_under_way(world, pair, monkeypatc
     monkeypatch.setattr(Service, "_prepare", overtaken)
     with pytest.raises(Refused, match="this device or its invite was revoked"):
         pair[0].repin("bob", pair[1].status().fingerprint)
+
+
+def test_p11_a_revocation_needs_no_vault(world, pair):
+    (world.server.path / "vault.json").unlink()
+    with Server.open(world.server.path) as operator:
+        operator.revoke("alice")
+    with pytest.raises(Refused, match="was revoked"):
+        pair[0].session("bob")
 
 
 def test_p11_a_device_cannot_outlast_its_revocation_with_a_long_link(world, pair):
