@@ -129,7 +129,7 @@ class Records:
         return bytes(rows[0][0]) if rows else None
 
     def revoke(self, record: DeviceRecord) -> None:
-        """Refuse and erase. Only the MAC keys stay, so that the device can be told why it is refused."""
+        """Refuse and erase. The MAC keys stay, so that the device can be told why."""
         self._must(
             "UPDATE devices SET status = 'revoked', generation = ?, secrets = ?, reply = ?"
             " WHERE id = ? AND status = ? AND counter = ?",
