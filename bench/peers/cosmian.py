@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from cryptography.hazmat.primitives.keywrap import InvalidUnwrap, aes_key_unwrap_with_padding
+from cryptography.hazmat.primitives.keywrap import InvalidUnwrap, aes_key_unwrap
 
 from bench.peers.programs import MissingError, ProgramError, require, run
 from ska.server.throwaway import free_port
@@ -137,8 +137,8 @@ class Prototype:
         (work / "derived").write_bytes(derived)
         wrapper = create("sym keys import derived -f aes")
         root = create("sym keys create")
-        ckms("sym keys export root -f raw", "-k", root, "-w", wrapper)
+        ckms("sym keys export root -f raw -m nist-key-wrap", "-k", root, "-w", wrapper)
         try:
-            aes_key_unwrap_with_padding(derived, (work / "root").read_bytes())
+            aes_key_unwrap(derived, (work / "root").read_bytes())
         except InvalidUnwrap:
             raise ProgramError("the exported key is not wrapped under the derived one") from None

@@ -57,7 +57,7 @@ class Deployment:
                 raise SkaError("the hub enrolled, but the store has no record of it")
             identity = records.identity(model.id)
         expires = now + self._server.config.link_lifetime
-        for done in range(0, count, _ROWS_PER_COMMIT):
+        for done in progress.track(range(0, count, _ROWS_PER_COMMIT), "Filling the store"):
             with store.writing() as records:
                 for _ in range(min(_ROWS_PER_COMMIT, count - done)):
                     # Random names and ids scatter the rows over the indexes, as real ones do.
