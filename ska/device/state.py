@@ -20,6 +20,7 @@ from ska.protocol.links import MAX_LIFETIME
 from ska.protocol.names import read_name
 from ska.protocol.scheme import Terms
 from ska.protocol.secret import KEY_BYTES, Secret
+from ska.protocol.symmetric import DIGEST_BYTES
 
 ENROL = "enrol"
 _END_OF_TIME = 253_402_300_800  # The year 10000, which no date can show.
@@ -94,6 +95,7 @@ class State(NamedTuple):
             and len(keys.kem_keys) == len(scheme.kems)
             and list(map(len, keys.signature_keys)) == [KEY_BYTES] * len(scheme.signatures)
             and (not exchange or len(exchange.secrets) == 1 + len(scheme.kems))
+            and (not exchange or len(exchange.context) == DIGEST_BYTES)
         )
 
 

@@ -122,6 +122,7 @@ FINDINGS = {
         ("pending fetch", "CA", member("ca", to="é")),
         ("pending fetch", "peer", member("pending", "peer", to="\0")),
         ("pending fetch", "short KEM key", member("kem_keys", 0, to="AAAA")),
+        ("pending rekey", "short digest", member("pending", "context", to="AAAA")),
         ("pending rekey", "no secrets", member("pending", "secrets", to=[])),
     ],
     "agent-config": [("agent.toml", "long number", setting(b"period", LONG_NUMBER))],
