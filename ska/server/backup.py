@@ -1,11 +1,12 @@
 """The backup file, which is the same for both stores.
 
-It is a magic line and then frames, each behind its length: the header, the header's digest,
+It is a magic line and then frames, each behind its length: the header, its digest, its MAC,
 pages of devices, pages of events, and an empty page that marks the end. Each page is sealed
 under the storage key that the header names, and bound to the header and to its own position.
 Links and wrap keys are left out, as a restore voids the former and replaces the latter.
 """
 
+import hmac
 import itertools
 import os
 import tempfile
@@ -21,8 +22,8 @@ from ska.files import StrPath
 from ska.protocol import labels
 from ska.protocol.encoding import join, number, read_number, split
 from ska.protocol.secret import Secret
-from ska.protocol.symmetric import digest, seal, unseal
-from ska.server import rotation, tables, wrap_keys
+from ska.protocol.symmetric import combine, digest, mac, seal, unseal
+from ska.server import directory, rotation, tables, wrap_keys
 from ska.server.api import Server
 from ska.server.database import Cursor, Row
 from ska.server.sealing import Sealer
@@ -120,6 +121,16 @@ def write(server: Server, file: StrPath) -> Summary:
     return Summary(str(target), *counts, size)
 
 
+def header_key(path: Path) -> Secret:
+    """The header picks a key of the vault, where on a shared KMS others can make one too."""
+    try:
+        pem = (path / directory.CA_KEY).read_bytes()
+    except OSError as error:
+        raise files.failure("read", path / directory.CA_KEY, error) from None
+    # Line ends may change when the file is copied.
+    return combine(labels.BACKUP, b"header", Secret(b"".join(pem.split())))
+
+
 def sync_directory(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
@@ -148,7 +159,7 @@ def _write(server: Server, cursor: Cursor, stream: BinaryIO) -> tuple[int, int, 
     )
     encoded = join(number(FORMAT), _encode(header))
     checksum = digest(labels.BACKUP, encoded)
-    stream.write(_MAGIC + join(encoded, checksum))
+    stream.write(_MAGIC + join(encoded, checksum, mac(header_key(server.path), checksum)))
     positions = itertools.count()
 
     def write_page(kind: bytes, rows: Sequence[bytes]) -> int:
@@ -177,7 +188,9 @@ def _unsealed(sealer: Sealer, cursor: Cursor, device: SavedDevice) -> SavedDevic
 class Reader:
     """A backup of `deployment`. Each pass reads and authenticates the file from its start."""
 
-    def __init__(self, stream: BinaryIO, name: str, deployment: bytes, vault: Vault) -> None:
+    def __init__(
+        self, stream: BinaryIO, name: str, deployment: bytes, key: Secret, vault: Vault
+    ) -> None:
         self._stream = stream
         self.name = name
         if stream.read(len(_MAGIC)) != _MAGIC:
@@ -188,6 +201,11 @@ class Reader:
         self.header, self._checksum = self._read_header()
         if self.header.deployment != deployment:
             raise InputError(f"{name} is a backup of another key server; check the file and --dir")
+        if not hmac.compare_digest(self._frame(), mac(key, self._checksum)):
+            raise InputError(
+                f"{name} is damaged, or was not made with this server's {directory.CA_KEY}; "
+                "use another copy or backup"
+            )
         self._start = stream.tell()
         self._vault = vault
         self._key = self.release_key()

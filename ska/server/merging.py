@@ -2,7 +2,8 @@
 
 The store is the witness of what happened since the backup. So of two records of a device, a
 revoked one wins, and else the later chain. A device that the store cannot vouch for comes back
-suspended: it may have been revoked or rekeyed since.
+suspended: it may have been revoked or rekeyed since. A store that is older than the backup
+vouches for none.
 """
 
 from collections import Counter
@@ -34,6 +35,7 @@ class Merge:
         self._lost_generations: set[int] = set()
         self._revoked_ids: set[bytes] = set()
         self._revoked_names: set[str] = set()
+        self._store_is_older = False
         self.damaged = self.invites_voided = self.links_voided = 0
 
     def run(self) -> None:
@@ -47,8 +49,11 @@ class Merge:
                     self._set_aside(live)
                 elif live.id in self._revoked_ids and live.status != REVOKED:
                     self._revoke(live.id)
+                    self._store_is_older = True
         for page in self._source.devices():
             self._merge_devices(page)
+        if self._store_is_older:
+            self._cursor.execute("UPDATE devices SET status = 'suspended' WHERE status = 'active'")
         for invites in tables.pages(
             self._cursor, "devices", "id, name, invite_expires", ["id"], f"status = '{INVITED}'"
         ):
@@ -126,17 +131,19 @@ class Merge:
 
     def _merge_devices(self, page: list[SavedDevice]) -> None:
         cursor, marks = self._cursor, tables.marks(page)
-        sql = f"SELECT id, status, counter FROM devices WHERE id IN ({marks})"
+        sql = f"SELECT id, status, keyed, counter FROM devices WHERE id IN ({marks})"
         held = {row[0]: row[1:] for row in cursor.query(sql, *(saved.id for saved in page))}
         sql = f"SELECT name, id FROM devices WHERE name IN ({marks}) AND status <> 'revoked'"
         holders = {row[0]: row[1] for row in cursor.query(sql, *(saved.name for saved in page))}
         wanted = []
         for saved in page:
             if saved.id in held:
-                status, counter = held[saved.id]
-                is_later = (saved.status != INVITED, saved.counter) > (status != INVITED, counter)
+                status, keyed, counter = held[saved.id]
+                # Counters compare only within one chain: a thief can run up an old one's.
+                is_later = (saved.keyed or 0, saved.counter) > (keyed or 0, counter)
                 if status == REVOKED or not is_later:
                     continue
+                self._store_is_older = True
             superseded = (
                 saved.id in self._revoked_ids
                 or saved.name in self._revoked_names

@@ -115,7 +115,8 @@ def _opened(path: Path, file: StrPath) -> Iterator[tuple[Config, Vault, Reader]]
             raise InputError(f"cannot read {file}: {error.strerror}; check the path") from None
         if not stream.seekable():
             raise InputError(f"{file} is a pipe, and a backup is read twice; save it to a file")
-        yield settings, vault, Reader(stream, str(file), _deployment(path), vault)
+        source = Reader(stream, str(file), _deployment(path), backup.header_key(path), vault)
+        yield settings, vault, source
 
 
 def _deployment(path: Path) -> bytes:

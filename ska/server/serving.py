@@ -18,10 +18,10 @@ from granian.http import HTTP1Settings
 from granian.log import LogLevels
 
 from ska import logs
-from ska.errors import ConfigError, SkaError
+from ska.errors import SkaError
 from ska.files import Locked, StrPath
 from ska.protocol.observer import Observer
-from ska.server import connections, directory, metrics, upkeep
+from ska.server import connections, directory, listening, metrics, upkeep
 from ska.server.api import Server
 from ska.server.app import STOP_SECONDS, App
 from ska.server.config import Address
@@ -87,17 +87,8 @@ def serve(
 
 def free_address(wanted: Address, where: str = "with --listen") -> Address:
     """Resolve an address, and check that it is free: workers share a port without a word."""
-    try:
-        found = socket.getaddrinfo(*wanted, type=socket.SOCK_STREAM)
-        family, *_, address = min(found, key=lambda each: each[0])
-        socket.create_server(address, family=family).close()
-    except OSError as error:
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-        raise ConfigError(
-            f"cannot listen on {wanted}: {reason}; "
-            f"stop what uses it, or give another address {where}"
-        ) from None
-    return Address(str(address[0]), wanted.port)
+    with listening.bind(wanted, where) as taken:
+        return Address(taken.getsockname()[0], wanted.port)
 
 
 def _start_worker(

@@ -114,12 +114,13 @@ class Records:
         self.cursor.execute("INSERT INTO identities VALUES (?, ?)", record.id, identity)
 
     def save_call(self, record: DeviceRecord, now: int, *, rekeyed: bool) -> None:
-        """Follows `hold`."""
+        """Follows `hold`. `keyed` grows whatever the clock does: a restore orders chains by it."""
         self.cursor.execute(
             "UPDATE devices SET counter = ?, generation = ?, secrets = ?, request_digest = ?,"
-            " reply = ?, seen = ?, keyed = COALESCE(?, keyed) WHERE id = ?",
+            " reply = ?, seen = ?, keyed = CASE WHEN keyed + ? > ? THEN keyed + ? ELSE ? END"
+            " WHERE id = ?",
             *(record.counter, *self._seal(record.id, record.keys), record.request_digest),
-            *(record.reply, now, now if rekeyed else None, record.id),
+            *(record.reply, now, *((1, now) if rekeyed else (0, 0)) * 2, record.id),
         )
 
     def shut_out(self, name: str) -> bytes | None:

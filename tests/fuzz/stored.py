@@ -14,7 +14,7 @@ from ska.pki import Authority
 from ska.protocol import calls, kem, labels, messages, shares
 from ska.protocol.encoding import join, number, split
 from ska.protocol.secret import Secret
-from ska.protocol.symmetric import digest, seal, unseal
+from ska.protocol.symmetric import digest, mac, seal, unseal
 from ska.server import backup, config, directory, kmip, kms_config, postgres, vault
 from ska.server.cosmian import CosmianVault
 from ska.server.kmip import enum, field, structure
@@ -146,10 +146,11 @@ def backups(lab):
     backup.write(server, lab.scratch / "backup")
     file = (lab.scratch / "backup").read_bytes()
     magic = file[: file.index(b"\n") + 1]
-    header, checksum, *pages = split(file.removeprefix(magic))
+    header, checksum, _, *pages = split(file.removeprefix(magic))
+    deployment, header_key = server.store.deployment, backup.header_key(server.path)
 
     def read(data):
-        reader = backup.Reader(io.BytesIO(data), "backup", server.store.deployment, server.vault)
+        reader = backup.Reader(io.BytesIO(data), "backup", deployment, header_key, server.vault)
         reader.verify()
         list(reader.devices())
         list(reader.events())
@@ -167,7 +168,7 @@ def backups(lab):
             seal(key, labels.BACKUP, page, join(checksum, number(at)), os.urandom)
             for at, page in enumerate(pages)
         )
-        read(magic + join(header, checksum, *sealed))
+        read(magic + join(header, checksum, mac(header_key, checksum), *sealed))
 
     return {
         "file": Case(read, [file]),

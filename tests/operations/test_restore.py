@@ -14,7 +14,8 @@ from ska.errors import (
     SkaError,
     StorageError,
 )
-from ska.server import Server, merging, restore, rotation, tables
+from ska.protocol.secret import Secret
+from ska.server import Server, backup, merging, restore, rotation, tables
 from tests.components.services import wait_for
 from tests.operations.support import agree, call, configure
 
@@ -320,3 +321,44 @@ def test_running_server_leaves_a_corrupt_store_for_the_restored_one(make_site):
         key = alice.session()
         with Server.open(site.path) as fresh:
             assert fresh.collect("alice", key.id).reveal() == key.reveal()
+
+
+def test_a_later_chain_wins_over_a_higher_counter(site):
+    owner = site.enrol("owner")
+    thief = type(owner).open(shutil.copytree(owner.home, site.file()))
+    before = site.backup()
+    owner.rekey()
+    after = site.backup()
+    site.lose_store()
+    site.restore(before)
+    restore.confirm(site.server)
+    for _ in range(5):
+        call(thief)
+
+    site.restore(after)
+    restore.confirm(site.server)
+
+    assert reason(call, thief) == "cloned"
+    call(owner)
+
+
+def test_a_store_older_than_the_backup_vouches_for_nobody(site):
+    busy, idle = site.enrol("busy"), site.enrol("idle")
+    before = site.backup()
+    call(busy)
+    after = site.backup()
+    site.server.revoke("idle")
+    site.lose_store()
+    site.restore(before)
+    restore.confirm(site.server)
+
+    assert site.restore(after).active == 0
+    assert reason(call, idle) == "suspended"
+
+
+def test_a_backup_made_with_the_vault_alone_is_refused(plain, monkeypatch):
+    with monkeypatch.context() as forger:
+        forger.setattr(backup, "header_key", lambda _: Secret(bytes(32)))
+        forged = plain.backup()
+    with pytest.raises(InputError, match="not made with this server's"):
+        plain.restore(forged)
