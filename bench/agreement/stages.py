@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 METHOD = (
     "An observer inside the real device and server times each stage of an enrolment and of its "
     "first session key. Key generation makes the device's identity and ephemeral keys; the server "
-    "generates none. The rest is TLS, HTTP, durable writes and waiting. "
+    "generates none. The rest is TLS, HTTP, durable writes and waiting. At a high Argon2id cost, "
+    "device and server derive at the same time, so the stages can add up to more than the whole. "
 )
 REST = "rest_ms"
 
@@ -36,7 +37,7 @@ def run(args: argparse.Namespace, results: Results) -> None:
 def _trial(server: target.Target, user: target.User) -> trial.Measures:
     measures = trial.staged(server, user)
     staged = sum(measures.get(name, 0) for name in columns.STAGES.values())
-    return measures | {REST: measures["elapsed_ms"] - staged}
+    return measures | {REST: max(measures["elapsed_ms"] - staged, 0)}
 
 
 def sections(cells: Sequence[Cell]) -> list[view.Section]:

@@ -133,9 +133,8 @@ class Caller:
         chain, keyed_at = self._chain.step(), self._state.keyed_at
         agreement = None
         if pending.operation == calls.REKEY and reply.status == calls.OK:
-            agreement = enrolment.accept_grant(
-                self._state, pending, reply.result, chain.counter, self._observer
-            )
+            accept = enrolment.expect_grant(self._state, pending, chain.counter, self._observer)
+            agreement = accept(reply.result)
             chain, keyed_at = agreement.chain, time.time()
         settled = self._state._replace(
             chain=chain,

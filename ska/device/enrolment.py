@@ -2,12 +2,13 @@
 
 import os
 import time
+from collections.abc import Callable
+from functools import partial
 
 from ska import files
 from ska.device import refusals, state
 from ska.device.home import CREDENTIAL, DEVICE, NO_LINKS, Home, encoded, links_change
 from ska.device.state import Pending, State
-from ska.device.transport import NeverSent, Transport
 from ska.errors import InputError, Refused, StorageError
 from ska.files import StrPath
 from ska.protocol import exchange, identity, invite, messages
@@ -17,6 +18,7 @@ from ska.protocol.invite import Invite
 from ska.protocol.messages import Header, Kind
 from ska.protocol.names import SERVER
 from ska.protocol.observer import Observer
+from ska.protocol.secret import Secret
 
 # After one of these, no copy of the request can ever be accepted.
 _FINAL = ("spent", "expired", "revoked", "malformed", "terms")
@@ -50,11 +52,12 @@ def enrol(invitation: Invite, home: Home, observer: Observer, patience: float) -
                 f"{home.path} holds an unfinished enrolment of {begun.terms.name} on another "
                 "invite; finish it with that invite, or choose another --home"
             )
+        accept = expect_grant(begun, begun.pending, 0, observer)
         with home.files() as locked:
             locked.replace({CREDENTIAL: invitation.credential.reveal()} | encoded(begun.change()))
         try:
             grant = _send(invitation, begun.pending.request, home, patience)
-        except NeverSent:
+        except refusals.NeverSent:
             if not saved:
                 _abandon(home)
             raise
@@ -62,7 +65,7 @@ def enrol(invitation: Invite, home: Home, observer: Observer, patience: float) -
             if refusal.reason in _FINAL:
                 _abandon(home)
             raise refusals.explain(refusal.reason, SERVER) from None
-        agreement = accept_grant(begun, begun.pending, grant, 0, observer)
+        agreement = accept(grant)
         link = agreement.link
         done = begun._replace(
             chain=agreement.chain,
@@ -82,13 +85,23 @@ def pending_exchange(operation: str, request: bytes, proposed: exchange.Proposed
     return Pending(operation, request, SERVER, proposed.combined.digest, secrets)
 
 
-def accept_grant(
-    current: State, pending: Pending, grant: bytes, counter: int, observer: Observer
-) -> exchange.Agreement:
+def expect_grant(
+    current: State, pending: Pending, counter: int, observer: Observer
+) -> Callable[[bytes], exchange.Agreement]:
+    """Return step E4. A heavy Argon2id starts at once, and runs while the request travels."""
+    terms = current.terms
     combined = exchange.Combined(pending.secrets[0], pending.context)
     proposed = exchange.Proposed(combined, pending.secrets[1:])
-    derived = exchange.stretch(combined, current.terms.cost, observer)
-    return exchange.consume_grant(current.terms.scheme, proposed, derived, grant, counter, observer)
+    derived: Callable[[], Secret] = partial(exchange.stretch, combined, terms.cost, observer)
+    if terms.cost.is_heavy:
+        from concurrent.futures import ThreadPoolExecutor
+
+        pool = ThreadPoolExecutor(1)
+        derived = pool.submit(derived).result
+        pool.shutdown(wait=False)
+    return lambda grant: exchange.consume_grant(
+        terms.scheme, proposed, derived(), grant, counter, observer
+    )
 
 
 def _begin(invitation: Invite, observer: Observer) -> State:
@@ -108,6 +121,8 @@ def _begin(invitation: Invite, observer: Observer) -> State:
 
 
 def _send(invitation: Invite, request: bytes, home: Home, patience: float) -> bytes:
+    from ska.device.transport import Transport  # Slow to import, so after Argon2id has started.
+
     transport = Transport(invitation.urls, invitation.ca.decode(), home.credential)
     try:
         answer = transport.exchange(request, patience)

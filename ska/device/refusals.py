@@ -35,6 +35,10 @@ _TRY_AGAIN = {
 }
 
 
+class NeverSent(Unavailable):
+    """No connection was made, so no server has seen the request."""
+
+
 class KeysChanged(Unavailable):
     """`ska rotate` came between asking for the wrap keys and using them."""
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import httpx
 
+from ska.device.refusals import NeverSent
 from ska.errors import AuthenticationFailed, ProtocolError, SkaError, StorageError, Unavailable
 from ska.protocol.messages import PATH, VERSION
 
@@ -15,10 +16,6 @@ MAX_ANSWER_BYTES = 32 * 1024 * 1024
 _CONNECT_SECONDS = 8
 _ANSWER_SECONDS = 20
 _ROUNDS = 4
-
-
-class NeverSent(Unavailable):
-    """No connection was made, so no server has seen the request."""
 
 
 class _Failed(Exception):

@@ -1,5 +1,6 @@
 """Schemes, Argon2id costs, and the terms on which one device enrols."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from ska.errors import ConfigError, Malformed
@@ -60,6 +61,7 @@ class Scheme(NamedTuple):
         return join(self.name.encode(), *map(texts, self[1:]))
 
     @classmethod
+    @lru_cache(64)  # A server reads the same few schemes on every request.
     def decode(cls, data: bytes) -> "Scheme":
         name, *columns = split(data, 4)
         try:
@@ -92,6 +94,11 @@ class Cost(NamedTuple):
     passes: int
     memory_kib: int
     lanes: int
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether a derivation takes enough time and memory to plan around."""
+        return self.memory_kib > 4096
 
     def check(self) -> "Cost":
         if not (

@@ -16,9 +16,6 @@ from ska.protocol.secret import Secret
 from ska.server import wrap_keys
 from ska.server.api import Server
 
-# Above this cost a worker derives one key at a time, which bounds its memory in a rush.
-_CHEAP_KIB = 4096
-
 
 class Granter:
     def __init__(self, server: Server, observer: Observer) -> None:
@@ -46,7 +43,8 @@ class Granter:
             items = [(handles[kem], kem, data) for kem, data in proposal.vault_inputs(scheme)]
             opened, root = server.vault.unwrap(items)
             combined = exchange.combine_shares(scheme, proposal, opened, fingerprint, authority)
-        with self._costly if terms.cost.memory_kib > _CHEAP_KIB else nullcontext():
+        # One heavy derivation at a time bounds a worker's memory in a rush.
+        with self._costly if terms.cost.is_heavy else nullcontext():
             derived = exchange.stretch(combined, terms.cost, self._observer)
         with self._observer.stage(stages.SYMMETRIC_KEY):
             span = Span.starting(time.time(), server.config.link_lifetime, os.urandom)

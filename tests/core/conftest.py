@@ -2,7 +2,8 @@ import time
 
 import pytest
 
-from ska.device.transport import NeverSent, Transport
+from ska.device.refusals import NeverSent
+from ska.device.transport import Transport
 from ska.server import Server
 from ska.server.service import Service
 from ska.server.throwaway import throwaway
