@@ -36,4 +36,7 @@ CONFIG = {
 
 
 def log(message: str, level: int = logging.INFO, **fields: object) -> None:
-    logger.log(level, message, extra={"fields": fields})
+    if logger.isEnabledFor(level):
+        # `logger.log` would also walk the stack for a place that no line shows.
+        extra = {"fields": fields}
+        logger.handle(logger.makeRecord(logger.name, level, "", 0, message, (), None, extra=extra))

@@ -63,12 +63,15 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 def main() -> NoReturn:
     # httpx would import its own command line, and with it click and rich.
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
-    if len(sys.argv) > 1 and sys.argv[1] in _BRIEF:
-        gc.disable()
+    if len(sys.argv) < 2 or sys.argv[1] not in _BRIEF:
+        sys.exit(_run(_parse(sys.argv[1:])))
+    # httpcore would import its asynchronous half's support.
+    sys.modules.setdefault("anyio", None)  # type: ignore[arg-type]
+    gc.disable()
     status = _run(_parse(sys.argv[1:]))
-    # Spares the interpreter a last search for cycles among all that was imported.
-    gc.freeze()
-    sys.exit(status)
+    # All is on disk and flushed. Taking the interpreter apart would only cost time.
+    sys.stderr.flush()
+    os._exit(status)
 
 
 def _run(args: argparse.Namespace) -> int:
