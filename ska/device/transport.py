@@ -25,18 +25,24 @@ class _Failed(Exception):
         """How many rounds of attempts this kind of failure is worth."""
 
 
+def tls_context(ca: str, credential: str) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    # Offered a choice, the server may ask for another key share, which costs a round trip.
+    context.set_ecdh_curve("prime256v1")
+    try:
+        context.load_verify_locations(cadata=ca)
+        context.load_cert_chain(credential)
+    except (OSError, ValueError, TypeError):
+        raise StorageError(
+            f"cannot load the certificate {credential}; restore the file, or enrol a new home"
+        ) from None
+    return context
+
+
 class Transport:
     def __init__(self, urls: Sequence[str], ca: str, credential: str) -> None:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.minimum_version = ssl.TLSVersion.TLSv1_3
-        try:
-            context.load_verify_locations(cadata=ca)
-            context.load_cert_chain(credential)
-        except (OSError, ValueError, TypeError):
-            raise StorageError(
-                f"cannot load the certificate {credential}; restore the file, or enrol a new home"
-            ) from None
-        self._http = httpx.HTTPTransport(verify=context)
+        self._http = httpx.HTTPTransport(verify=tls_context(ca, credential))
         self._urls = list(urls)
         self._sent = False
 

@@ -16,6 +16,7 @@ import pytest
 import ska as package
 from ska import Device
 from ska.cli import COMMANDS
+from ska.device.transport import tls_context
 from ska.server import Server
 from ska.server.throwaway import ServerProcess, free_port, probe_context
 from tests.core.support import agree, configure, contents, refused, ska, ska_json
@@ -168,6 +169,15 @@ def test_the_door_needs_a_certificate_and_tls_1_3(live):
     for weak in (context, ssl.create_default_context(cafile=live.server.path / "ca.pem")):
         with pytest.raises(httpx.TransportError):
             httpx.get(url, verify=weak, trust_env=False)
+
+
+def test_the_server_takes_a_devices_first_key_share(live):
+    path, address = live.server.path, live.server.config.listen
+    context = tls_context((path / "ca.pem").read_text(), str(path / "probe.pem"))
+    sent = []
+    context._msg_callback = lambda _, direction, version, content, kind, data: sent.append(kind)
+    context.wrap_socket(socket.create_connection(address), server_hostname=address.host).close()
+    assert [getattr(kind, "name", "") for kind in sent].count("CLIENT_HELLO") == 1
 
 
 def test_an_oversized_request_is_refused_before_it_is_sent(live):
