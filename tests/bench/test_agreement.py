@@ -60,12 +60,17 @@ def test_run_keeps_the_library_call_and_the_process_apart(tmp_path):
 
 
 def test_stages_come_from_both_ends_and_fit_inside_the_whole(tmp_path):
-    (cell,) = measure(tmp_path, "stages", "--runs", 3, "--profile", "paper", *HYBRID)
+    (cell,) = measure(tmp_path, "stages", "--runs", 3, *HYBRID)
     series = cell["series"]
     for name in columns.STAGES.values():
         assert len(series[name]) == 3
         assert min(series[name]) > 0
     assert min(series["rest_ms"]) > 0
+
+
+def test_stages_show_the_cost_of_the_paper_profile(tmp_path):
+    (cell,) = measure(tmp_path, "stages", "--runs", 3, "--profile", "paper", *HYBRID)
+    series = cell["series"]
     # 64 MiB of Argon2id dwarfs drawing 128 random bytes.
     assert min(series["server_derive_ms"]) > 100 * min(series["device_secret_generation_ms"])
 
