@@ -134,7 +134,8 @@ class Door:
 
     def _is_ours(self, connection: socket.socket) -> bool:
         is_tcp = connection.family in (socket.AF_INET, socket.AF_INET6)
-        return is_tcp and connection.getsockname()[1] == self._port
+        # A slice, because the descriptor may since have passed to a socket with no port.
+        return is_tcp and connection.getsockname()[1:2] == (self._port,)
 
 
 def _descriptors() -> list[int] | range:

@@ -126,7 +126,11 @@ def _follow_parent() -> None:
 
 def _keep_door(door: Door, tally: Tally) -> None:
     while True:
-        tally.report(*door.keep())
+        try:
+            tally.report(*door.keep())
+        except Exception:
+            # The thread must go on, or the limit would lapse unseen.
+            logs.logger.exception("a look at the connections failed")
         time.sleep(_DOOR_SECONDS)
 
 

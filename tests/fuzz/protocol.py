@@ -8,7 +8,7 @@ from functools import partial
 from unittest import mock
 
 from ska import Device
-from ska.device import enrolment, peers, state
+from ska.device import enrolment, peers, refusals, state
 from ska.device.home import Home
 from ska.errors import Refused, SkaError
 from ska.protocol import calls, exchange, identity, keyid, labels, links, messages, names
@@ -218,7 +218,7 @@ def replies(lab):
         elif name in (calls.LOOKUP, calls.WRAP_KEYS):
             # These two results are read by what asked for them, which then makes its next call.
             lab.answer = partial(sealed, plaintext)
-            with suppress(enrolment.NeverSent):
+            with suppress(refusals.NeverSent):
                 device.session("bob") if name == calls.LOOKUP else device.rekey()
         else:
             device.session("bob" if name == calls.OFFER else None)
