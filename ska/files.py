@@ -123,7 +123,11 @@ def _write(path: StrPath, data: bytes, flag: int, directory: int | None = None) 
 
 
 def _sync_parent(path: StrPath) -> None:
-    fd = os.open(os.path.dirname(os.path.abspath(path)), os.O_RDONLY)
+    sync_directory(os.path.dirname(os.path.abspath(path)))
+
+
+def sync_directory(path: StrPath) -> None:
+    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(fd)
     finally:

@@ -110,7 +110,7 @@ def write(server: Server, file: StrPath) -> Summary:
             size = stream.tell()
         _check_new(target)
         os.rename(draft, target)
-        sync_directory(target.parent)
+        files.sync_directory(target.parent)
     except BaseException as error:
         if draft:
             with suppress(OSError):
@@ -129,14 +129,6 @@ def header_key(path: Path) -> Secret:
         raise files.failure("read", path / directory.CA_KEY, error) from None
     # Line ends may change when the file is copied.
     return combine(labels.BACKUP, b"header", Secret(b"".join(pem.split())))
-
-
-def sync_directory(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _check_new(target: Path) -> None:

@@ -169,7 +169,7 @@ class _Job:
                 aside = folder.with_name(f"{folder.name}.damaged-{stamp}-{os.urandom(2).hex()}")
                 os.rename(folder, aside)
             os.rename(staging, folder)
-            backup.sync_directory(self._path)
+            files.sync_directory(self._path)
         except OSError as error:
             raise files.failure("replace", folder, error) from None
         finally:
