@@ -9,11 +9,6 @@ from ska.cli import options, output
 from ska.server import Server
 
 
-def _common(parser: argparse.ArgumentParser) -> None:
-    options.add_dir(parser)
-    options.add_json(parser)
-
-
 def _advise(args: argparse.Namespace, *lines: str) -> None:
     if not args.json:
         print("", *lines, sep="\n")
@@ -24,7 +19,7 @@ _NEW_KEYS = "The vault has new keys. Back it up now, and then the store."
 
 def rotate_options(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "The server goes on serving. Devices and open invites go on working."
-    _common(parser)
+    options.add_dir_and_json(parser)
 
 
 def rotate(args: argparse.Namespace) -> None:
@@ -44,7 +39,7 @@ def backup_options(parser: argparse.ArgumentParser) -> None:
         required=True,
         help="the file to write; or a folder, for a file named after the time",
     )
-    _common(parser)
+    options.add_dir_and_json(parser)
 
 
 def backup(args: argparse.Namespace) -> None:
@@ -69,7 +64,7 @@ def restore_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--check", action="store_true", help="only check that the backup is whole and opens"
     )
-    _common(parser)
+    options.add_dir_and_json(parser)
 
 
 def restore(args: argparse.Namespace) -> None:
@@ -94,7 +89,7 @@ def confirm_options(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "First revoke each device that was revoked or rekeyed since the backup."
     parser.add_argument("names", metavar="NAME", nargs="*", help="a suspended device")
     parser.add_argument("--all", action="store_true", help="every suspended device")
-    _common(parser)
+    options.add_dir_and_json(parser)
 
 
 def confirm(args: argparse.Namespace) -> None:

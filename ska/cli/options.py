@@ -34,6 +34,11 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
 
+def add_dir_and_json(parser: argparse.ArgumentParser) -> None:
+    add_dir(parser)
+    add_json(parser)
+
+
 def count(most: int) -> Callable[[str], int]:
     def read(text: str) -> int:
         if not (text.strip().isdecimal() and len(text) < 20 and 1 <= int(text) <= most):

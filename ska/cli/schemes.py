@@ -14,8 +14,7 @@ from ska.server import config
 
 def schemes_options(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "With a server directory, it adds the schemes that ska.toml defines."
-    options.add_dir(parser)
-    options.add_json(parser)
+    options.add_dir_and_json(parser)
 
 
 def schemes(args: argparse.Namespace) -> None:

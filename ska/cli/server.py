@@ -10,11 +10,6 @@ from ska.protocol import names
 from ska.server import Server, config
 
 
-def _common(parser: argparse.ArgumentParser) -> None:
-    options.add_dir(parser)
-    options.add_json(parser)
-
-
 def init_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--url",
@@ -34,7 +29,7 @@ def init_options(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--kms", metavar="FILE", help="keep keys in the Cosmian KMS of this file")
     parser.add_argument("--database", metavar="URL", help="keep records in this PostgreSQL")
-    _common(parser)
+    options.add_dir_and_json(parser)
 
 
 def init(args: argparse.Namespace) -> None:
@@ -95,7 +90,7 @@ def invite_options(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="devices link only within a group; repeat it for several (default: default)",
     )
-    _common(parser)
+    options.add_dir_and_json(parser)
 
 
 def invite(args: argparse.Namespace) -> None:
@@ -116,7 +111,7 @@ def _invite_files(typed: list[str], target: str) -> dict[str, str]:
     return wanted
 
 
-devices_options = _common
+devices_options = options.add_dir_and_json
 
 
 def devices(args: argparse.Namespace) -> None:
@@ -131,7 +126,7 @@ def devices(args: argparse.Namespace) -> None:
 def revoke_options(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "The server refuses it at once, and its peers within one link lifetime."
     parser.add_argument("name", metavar="NAME")
-    _common(parser)
+    options.add_dir_and_json(parser)
 
 
 def revoke(args: argparse.Namespace) -> None:
@@ -149,7 +144,7 @@ def audit_options(parser: argparse.ArgumentParser) -> None:
         help="only the latest N events",
     )
     parser.add_argument("--device", metavar="NAME", help="only the events of this device")
-    _common(parser)
+    options.add_dir_and_json(parser)
 
 
 def audit(args: argparse.Namespace) -> None:
