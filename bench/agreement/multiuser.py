@@ -47,9 +47,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace, results: Results) -> None:
-    cores, links = machine.usable_cores(), options.conditions(args)
+    cores, paths = machine.usable_cores(), options.conditions(args)
     _check(args, len(cores))
-    sweep = list(itertools.product(links or [Conditions()], args.users))
+    sweep = list(itertools.product(paths or [Conditions()], args.users))
     core_counts = args.cpus or [len(cores)]
     each = _warm_up_users(args) + sum(users * _rounds(args, users) for _, users in sweep)
     for done, cpus in enumerate(core_counts):
@@ -57,7 +57,7 @@ def run(args: argparse.Namespace, results: Results) -> None:
         with (
             _confined(cores[:cpus]) if args.cpus else nullcontext(),
             target.open_target(
-                args, invites, emulate=bool(links), observe=True, workers=cpus
+                args, invites, emulate=bool(paths), observe=True, workers=cpus
             ) as server,
             crowd.generators(server, min(cpus, max(args.users))) as pool,
         ):
@@ -83,7 +83,7 @@ def _measure(
     mode = "processes" if args.processes else "threads"
     params = {"users": users, "cpus": cpus, "mode": mode, **conditions.params}
     cells = trial.open_cells(results, server, "multiuser", info, **params)
-    label = f"Users: {users}, cores: {cpus}" + (f", {conditions}" if server.link else "")
+    label = f"Users: {users}, cores: {cpus}" + (f", {conditions}" if server.path else "")
     for cell in progress.interleave(cells, _rounds(args, users), label):
         own = crowd.generators(server, users) if args.processes else nullcontext(pool[:users])
         with own as generators:

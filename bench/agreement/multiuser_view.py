@@ -21,11 +21,11 @@ MODES = {
 
 
 def sections(cells: Sequence[Cell]) -> list[view.Section]:
-    by_link = view.group(cells, lambda cell: Conditions.from_params(cell.params))
-    return [_section(link, own) for link, own in by_link.items()]
+    by_path = view.group(cells, lambda cell: Conditions.from_params(cell.params))
+    return [_section(path, own) for path, own in by_path.items()]
 
 
-def _section(link: Conditions, cells: Sequence[Cell]) -> view.Section:
+def _section(path: Conditions, cells: Sequence[Cell]) -> view.Section:
     stages = columns.stages_in(cells)
     rounds, users, by_stage = [], [], []
     for cell in cells:
@@ -73,7 +73,7 @@ def _section(link: Conditions, cells: Sequence[Cell]) -> view.Section:
         "time runs from the common release. Stages include waits for a core. Session keys are "
         f"taken and checked after all have finished. {columns.setting(cells)}"
     )
-    title = "Concurrent users" + (f": {link}" if "emulator" in cells[0].info else "")
+    title = "Concurrent users" + (f": {path}" if "emulator" in cells[0].info else "")
     return view.Section(title, method, tables, figures, _notes(cells))
 
 

@@ -56,16 +56,16 @@ def run(args: argparse.Namespace, results: Results) -> None:
             results.save()
 
 
-def link_of(cell: Cell) -> Conditions:
+def path_of(cell: Cell) -> Conditions:
     return Conditions.from_params(cell.params)
 
 
 def sections(cells: Sequence[Cell]) -> list[view.Section]:
     times, costs = [], []
     for cell in cells:
-        link, median = link_of(cell), stats.median(cell.samples_ms).value
-        names = str(link), columns.scheme(cell)
-        round_trips = f"{median / link.rtt_ms:.2f}" if link.rtt_ms and cell.samples_ms else None
+        path, median = path_of(cell), stats.median(cell.samples_ms).value
+        names = str(path), columns.scheme(cell)
+        round_trips = f"{median / path.rtt_ms:.2f}" if path.rtt_ms and cell.samples_ms else None
         times.append([*names, *view.timing(cell), round_trips or view.MISSING])
         costs.append(
             [
@@ -80,15 +80,15 @@ def sections(cells: Sequence[Cell]) -> list[view.Section]:
     cost_headers = *columns.OVERHEAD_HEADERS, *columns.CPU_HEADERS, "Bytes sent", "Bytes received"
     tables = [
         view.Table(
-            "Elapsed time", ["Link", "Scheme", *view.TIMING_HEADERS, "Round trips"], times, 2
+            "Elapsed time", ["Path", "Scheme", *view.TIMING_HEADERS, "Round trips"], times, 2
         ),
         view.Table(
-            "Overhead and mean cost", ["Link", "Scheme", *cost_headers, "Checked RTT ms"], costs, 2
+            "Overhead and mean cost", ["Path", "Scheme", *cost_headers, "Checked RTT ms"], costs, 2
         ),
     ]
     subject = SUBJECTS[cells[0].params["mode"]]
     method = (
-        f"Each run times {subject} on a new connection across the emulated link. Bytes are the "
+        f"Each run times {subject} on a new connection across the emulated path. Bytes are the "
         f"client's IP packets, resends included. {columns.setting(cells)}"
     )
     note = f"Emulator: {cells[0].info['emulator']}."
@@ -130,8 +130,8 @@ def _draw_sweep(cells: Sequence[Cell], axis: str, figure: "Figure") -> None:
 
 
 def _draw_all(cells: Sequence[Cell], figure: "Figure") -> None:
-    by_link = view.group(cells, link_of)
-    for axes, (link, own) in zip(plots.grid(figure, len(by_link)), by_link.items(), strict=True):
+    by_path = view.group(cells, path_of)
+    for axes, (path, own) in zip(plots.grid(figure, len(by_path)), by_path.items(), strict=True):
         plots.distributions(axes, {columns.scheme(cell): cell.samples_ms for cell in own}, "")
-        axes.set_title(str(link))
+        axes.set_title(str(path))
     plots.share_legend(figure)

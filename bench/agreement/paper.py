@@ -6,7 +6,7 @@ from types import ModuleType
 from bench import machine, options, progress
 from bench.agreement import multiuser, network, published, stages, trial
 from bench.agreement import run as whole
-from bench.net import Link, Unavailable
+from bench.net import NetworkPath, Unavailable
 from bench.results import Results
 
 USERS = "5,10,15,20,25"
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace, results: Results) -> None:
 
 def _can_emulate(results: Results) -> bool:
     try:
-        Link().close()
+        NetworkPath().close()
     except Unavailable as error:
         results.extras["skipped"] = f"The network cells are skipped: {error}"
         progress.note(results.extras["skipped"])

@@ -77,14 +77,14 @@ def overview(results: Results) -> list[view.Section]:
     return [section, _entropy(scores)] if scores else [section]
 
 
-def _pairs(processes: Sequence[Cell], links: Sequence[Cell], crowds: Sequence[Cell]) -> list[Pair]:
+def _pairs(processes: Sequence[Cell], paths: Sequence[Cell], crowds: Sequence[Cell]) -> list[Pair]:
     most = max((cell.params["cpus"] for cell in crowds), default=0)
     found: list[tuple[Cell, str, int | None, str | None]] = []
     found += [(cell, "default network", DEFAULT_MS, None) for cell in processes]
-    for cell in links:
-        link = network.link_of(cell)
-        label = f"{link} round trip" if link.rtt_ms else str(link)
-        found.append((cell, label, NETWORK_MS.get(link), None))
+    for cell in paths:
+        path = network.path_of(cell)
+        label = f"{path} round trip" if path.rtt_ms else str(path)
+        found.append((cell, label, NETWORK_MS.get(path), None))
     for cell in crowds:
         if cell.params["cpus"] == most:
             users = cell.params["users"]

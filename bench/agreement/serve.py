@@ -26,7 +26,7 @@ def _arguments() -> argparse.Namespace:
 
 
 def _connect_from(outside: str | None) -> None:
-    """Only the listener belongs behind the emulated link; the KMS is on the real network."""
+    """Only the listener belongs behind the emulated path; the KMS is on the real network."""
     if outside:
         socket.create_connection = Namespace(outside).entered()(socket.create_connection)
 

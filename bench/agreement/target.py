@@ -17,7 +17,7 @@ import psutil
 
 from bench import machine, options
 from bench.errors import BenchError, UsageError
-from bench.net import Conditions, Link, Namespace
+from bench.net import Conditions, Namespace, NetworkPath
 from ska.device import Device
 from ska.device.enrolment import read_invite
 from ska.errors import AuthenticationFailed, InputError, KeyUnavailable
@@ -43,7 +43,7 @@ class Target(ABC):
     schemes: list[str]
     info: dict[str, Any]
     """What every cell should record about the server."""
-    link: Link | None = None
+    path: NetworkPath | None = None
 
     def __init__(self, scratch: Path) -> None:
         self._folders = (scratch / f"user{number}" for number in itertools.count())
@@ -60,10 +60,10 @@ class Target(ABC):
             shutil.rmtree(folder)
 
     def shape(self, conditions: Conditions) -> dict[str, Any]:
-        return self.link.shape(conditions) if self.link else {}
+        return self.path.shape(conditions) if self.path else {}
 
     def client_side(self) -> AbstractContextManager[None]:
-        return self.link.client.entered() if self.link else nullcontext()
+        return self.path.client.entered() if self.path else nullcontext()
 
     def verify(self, user: User, observer: Observer = NOBODY) -> None:
         """Take a session key, and raise `KeyMismatch` unless the server agrees."""
@@ -75,7 +75,7 @@ class Target(ABC):
 
     @contextmanager
     def accounting(self) -> Iterator[dict[str, float]]:
-        """Yield a dictionary that afterwards holds what the server and link spent meanwhile."""
+        """Yield a dictionary that afterwards holds what the server and path spent meanwhile."""
         spent: dict[str, float] = {}
         before = self._counters()
         yield spent
@@ -101,13 +101,13 @@ class Throwaway(Target):
         scratch: Path,
         stack: ExitStack,
         args: argparse.Namespace,
-        link: Link | None,
+        path: NetworkPath | None,
         observe: bool,
         workers: int | None,
     ) -> None:
         super().__init__(scratch)
-        self.schemes, self.link = args.scheme, link
-        url = f"https://{link.server_address if link else '127.0.0.1'}:{free_port()}"
+        self.schemes, self.path = args.scheme, path
+        url = f"https://{path.server_address if path else '127.0.0.1'}:{free_port()}"
         self._server = stack.enter_context(
             Server.init(
                 scratch / "server", url, profile=args.profile, allow_classic=True, kms=args.kms
@@ -122,12 +122,12 @@ class Throwaway(Target):
         flags = ["--parent", str(os.getpid()), "--workers", str(workers)]
         if observe:
             flags += ["--stage-log", str(stage_log)]
-        if link and args.kms:
+        if path and args.kms:
             flags += ["--outside", stack.enter_context(Namespace(Namespace.CURRENT)).path]
         process = ServerProcess(self._server.path, url, *flags, command=_SERVE)
         # Its state is thrown away, so nothing is gained by waiting for a graceful stop.
         stack.callback(process.kill)
-        with link.server.entered() if link else nullcontext():
+        with path.server.entered() if path else nullcontext():
             process.start()
         self._process = psutil.Process(process.pid)
         self._settle()
@@ -148,8 +148,8 @@ class Throwaway(Target):
         for process in self._process, *self._process.children(recursive=True):
             with suppress(OSError, psutil.NoSuchProcess):
                 counters["server_cpu_ms"] += machine.cpu_seconds(process) * 1000
-        if self.link:
-            counters["ip_sent_bytes"], counters["ip_received_bytes"] = self.link.wire_bytes()
+        if self.path:
+            counters["ip_sent_bytes"], counters["ip_received_bytes"] = self.path.wire_bytes()
         return counters
 
     def _invites(self, scheme: str, folders: list[Path]) -> list[Path]:
@@ -230,7 +230,7 @@ def open_target(
     remote = getattr(args, "invites", None)
     if remote and emulate:
         raise UsageError(
-            "an emulated link cannot reach the server of --invites, as the host's interfaces are "
+            "an emulated path cannot reach the server of --invites, as the host's interfaces are "
             "never touched. Use `bench run --invites DIR` to measure the real network."
         )
     if remote and (args.kms or args.profile != "default"):
@@ -240,5 +240,5 @@ def open_target(
         if remote:
             yield Remote(scratch, args, enrolments)
         else:
-            link = stack.enter_context(Link()) if emulate else None
-            yield Throwaway(scratch, stack, args, link, observe, workers)
+            path = stack.enter_context(NetworkPath()) if emulate else None
+            yield Throwaway(scratch, stack, args, path, observe, workers)

@@ -1,7 +1,7 @@
 """Network emulation in private namespaces. Needs only the standard library and iproute2."""
 
 from bench.net.conditions import Conditions
-from bench.net.link import Link
 from bench.net.namespace import Namespace, Unavailable
+from bench.net.path import NetworkPath
 
-__all__ = ["Conditions", "Link", "Namespace", "Unavailable"]
+__all__ = ["Conditions", "Namespace", "NetworkPath", "Unavailable"]

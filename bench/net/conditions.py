@@ -1,4 +1,4 @@
-"""What an emulated link does to packets."""
+"""What an emulated path does to packets."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
@@ -42,7 +42,7 @@ class Conditions:
 
     @property
     def queue_packets(self) -> int:
-        """The packets in flight on a full link, plus a router's buffer. More are dropped."""
+        """The packets in flight on a full path, plus a router's buffer. More are dropped."""
         return BUFFER_PACKETS + int(self.bits_per_second * self.rtt_ms / 2000 / (8 * MTU))
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""Measure a link's round trip with small datagrams."""
+"""Measure a path's round trip with small datagrams."""
 
 import select
 import socket

@@ -68,7 +68,7 @@ def relay(left: int, right: int, conditions: Conditions) -> None:
 
 def main() -> None:
     gc.disable()
-    # A real link does not slow down when its ends are busy.
+    # A real path does not slow down when its ends are busy.
     with suppress(PermissionError):
         os.setpriority(os.PRIO_PROCESS, 0, -20)
     # Inherited descriptors may lie beyond the range of select.

@@ -11,7 +11,7 @@ from typing import Any
 
 from bench import options, progress
 from bench.errors import BenchError, UsageError
-from bench.net import Conditions, Link
+from bench.net import Conditions, NetworkPath
 from bench.results import Results
 from bench.tls import contenders, contexts, plan
 from bench.tls.contenders import PSK, Contender
@@ -155,7 +155,9 @@ def run(args: argparse.Namespace, results: Results) -> None:
         return
     results.machine["versions"]["tls"] = contexts.openssl_version()
     with ExitStack() as stack:
-        link = stack.enter_context(Link()) if any(sweep.networks for sweep in sweeps) else None
+        link = (
+            stack.enter_context(NetworkPath()) if any(sweep.networks for sweep in sweeps) else None
+        )
         keyed = any(entrant.uses_psk for entrant in entrants)
         keying = stack.enter_context(linked_pair()) if keyed else None
         rig = stack.enter_context(Rig(link, keying, args.timeout))
@@ -168,7 +170,7 @@ def run(args: argparse.Namespace, results: Results) -> None:
 
 
 def _measure(
-    sweep: Sweep, rig: Rig, link: Link | None, study: str | None, results: Results
+    sweep: Sweep, rig: Rig, link: NetworkPath | None, study: str | None, results: Results
 ) -> None:
     shaped, checked = None, {"emulator": "none"}
     for network, window, size in sweep.settings():

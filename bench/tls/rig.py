@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from bench.errors import BenchError, UsageError
-from bench.net import Link
+from bench.net import NetworkPath
 from bench.tls import chains, exchange
 from bench.tls.contenders import Contender
 from bench.tls.ends import RUN_ERRORS, End, Keying
@@ -25,7 +25,7 @@ class RunFailed(Exception):
 class _Server:
     """The server's process. Only its socket is behind the link, so SKA's own calls are not."""
 
-    def __init__(self, link: Link | None, keying: Keying | None, timeout: float) -> None:
+    def __init__(self, link: NetworkPath | None, keying: Keying | None, timeout: float) -> None:
         with link.server.entered() if link else nullcontext():
             listener = socket.create_server((link.server_address if link else "127.0.0.1", 0))
         self.address = listener.getsockname()
@@ -57,7 +57,7 @@ class Rig:
 
     def __init__(
         self,
-        link: Link | None = None,
+        link: NetworkPath | None = None,
         keying: tuple[Keying, Keying] | None = None,
         timeout: float = 60,
     ) -> None:

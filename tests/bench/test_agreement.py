@@ -85,7 +85,7 @@ def test_twenty_five_users_enrol_without_a_failure(tmp_path):
         assert {len(series[name]) for name in columns.STAGES.values()} == {users}
 
 
-def test_users_in_processes_on_one_core_cross_the_emulated_link(tmp_path):
+def test_users_in_processes_on_one_core_cross_the_emulated_path(tmp_path):
     require_emulation()
     flags = "-n", 2, "--runs", 1, "--processes", "--cpus", 1, "--rtt", 100
     (cell,) = measure(tmp_path, "multiuser", *flags, *HYBRID)
@@ -115,7 +115,7 @@ def test_enrolment_takes_three_round_trips(tmp_path):
     assert min(cell["samples_ms"]) // 800 == 3
 
 
-def test_server_behind_the_link_still_reaches_its_kms(tmp_path):
+def test_server_behind_the_path_still_reaches_its_kms(tmp_path):
     require_emulation()
     with Cosmian(tmp_path / "kms") as kms:
         flags = "--rtt", 30, "--loss", 5, "--runs", 2, "--kms", kms.config

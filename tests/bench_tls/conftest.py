@@ -3,7 +3,7 @@ import json
 import pytest
 
 from bench.cli import main
-from bench.net import Link, Unavailable
+from bench.net import NetworkPath, Unavailable
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ def bench(tmp_path, capsys):
 @pytest.fixture
 def link():
     try:
-        link = Link()
+        link = NetworkPath()
     except Unavailable as error:
         pytest.skip(str(error))
     with link:

@@ -16,8 +16,8 @@ import pytest
 from scipy import stats
 
 from bench.errors import BenchError
-from bench.net import Conditions, Link
-from tests.bench import measure_link
+from bench.net import Conditions, NetworkPath
+from tests.bench import measure_path
 from tests.bench.support import ended, network_state, require_emulation, wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -34,7 +34,7 @@ mount -t proc proc /proc
 insmod {modules[-1]}/net/sched/sch_netem.ko
 insmod {modules[-1]}/drivers/net/veth.ko
 cd {shlex.quote(str(ROOT))}
-{shlex.quote(sys.executable)} -m tests.bench.measure_link
+{shlex.quote(sys.executable)} -m tests.bench.measure_path
 echo o > /proc/sysrq-trigger
 sleep 10
 """)
@@ -66,16 +66,16 @@ sleep 10
 def measured(request, tmp_path_factory):
     if request.param == "this kernel":
         require_emulation()
-        return measure_link.measure()
+        return measure_path.measure()
     return measure_under_uml(tmp_path_factory.mktemp("uml"))
 
 
 def test_round_trip_is_within_a_millisecond_or_five_per_cent(measured):
-    for asked, found in zip(measure_link.RTTS_MS, measured["rtt_ms"], strict=True):
+    for asked, found in zip(measure_path.RTTS_MS, measured["rtt_ms"], strict=True):
         assert found == pytest.approx(asked, abs=1, rel=0.05)
 
 
-def test_link_checks_itself_under_every_condition_at_once(measured):
+def test_path_checks_itself_under_every_condition_at_once(measured):
     assert measured["check"] == {
         "emulator": measured["emulator"],
         "measured_rtt_ms": pytest.approx(100, rel=0.05),
@@ -90,14 +90,14 @@ def test_jitter_spreads_the_round_trip_to_both_sides(measured):
 
 def test_loss_is_as_asked_in_each_direction(measured):
     low, high = stats.binom.interval(
-        1 - 1e-6, measure_link.LOSS_PACKETS, measure_link.LOSS_PCT / 100
+        1 - 1e-6, measure_path.LOSS_PACKETS, measure_path.LOSS_PCT / 100
     )
     assert all(low <= count <= high for count in measured["lost"]), measured["lost"]
     assert measured["lost_when_ideal"] == 0
 
 
 def test_rate_is_within_five_per_cent_in_each_direction(measured):
-    assert measured["rate_mbit"] == pytest.approx([measure_link.RATE_MBIT] * 2, rel=0.05)
+    assert measured["rate_mbit"] == pytest.approx([measure_path.RATE_MBIT] * 2, rel=0.05)
 
 
 def test_bytes_on_the_wire_are_those_of_the_ip_packets(measured):
@@ -105,16 +105,16 @@ def test_bytes_on_the_wire_are_those_of_the_ip_packets(measured):
 
 
 def test_download_past_the_initial_window_takes_one_more_round_trip(measured):
-    assert [ms // measure_link.WINDOW_RTT_MS for ms in measured["download_ms"]] == [3, 2]
+    assert [ms // measure_path.WINDOW_RTT_MS for ms in measured["download_ms"]] == [3, 2]
 
 
-def test_link_that_misses_its_round_trip_is_refused(monkeypatch):
+def test_path_that_misses_its_round_trip_is_refused(monkeypatch):
     require_emulation()
-    with Link() as link:
-        apply = link.apply
-        monkeypatch.setattr(link, "apply", lambda _: apply(Conditions(rtt_ms=40)))
+    with NetworkPath() as path:
+        apply = path.apply
+        monkeypatch.setattr(path, "apply", lambda _: apply(Conditions(rtt_ms=40)))
         with pytest.raises(BenchError, match="not the 30 ms asked for"):
-            link.shape(Conditions(rtt_ms=30))
+            path.shape(Conditions(rtt_ms=30))
 
 
 def test_host_is_untouched_and_nothing_outlives_a_killed_run():
@@ -122,9 +122,9 @@ def test_host_is_untouched_and_nothing_outlives_a_killed_run():
     before = network_state()
     script = """
 import sys
-from bench.net import Conditions, Link
-link = Link()
-link.apply(Conditions(30, 5, 10))
+from bench.net import Conditions, NetworkPath
+path = NetworkPath()
+path.apply(Conditions(30, 5, 10))
 print("shaped", flush=True)
 sys.stdin.read()
 """
@@ -141,7 +141,7 @@ sys.stdin.read()
 def test_missing_privileges_are_named():
     require_emulation()
     drop = ["setpriv", "--bounding-set=-sys_admin,-net_admin"]
-    script = "from bench.net import Link; Link()"
+    script = "from bench.net import NetworkPath; NetworkPath()"
     done = subprocess.run([*drop, sys.executable, "-c", script], capture_output=True, text=True)
     assert "Unavailable: cannot create a network namespace" in done.stderr
     assert "CAP_SYS_ADMIN and CAP_NET_ADMIN" in done.stderr

@@ -1,4 +1,4 @@
-"""Measure what a link really does. Run as a module, it prints the figures as JSON."""
+"""Measure what a path really does. Run as a module, it prints the figures as JSON."""
 
 import json
 import select
@@ -7,7 +7,7 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from bench.net import Conditions, Link
+from bench.net import Conditions, NetworkPath
 
 RTTS_MS = (5.4, 30, 200)
 LOSS_PCT = 20
@@ -58,9 +58,9 @@ def rate_mbit(sender, receiver):
     return (last - first) * bits / (times[last] - times[first]) / 1e6
 
 
-def download_ms(link, size):
-    with link.server.entered():
-        listener = socket.create_server((link.server_address, 0))
+def download_ms(path, size):
+    with path.server.entered():
+        listener = socket.create_server((path.server_address, 0))
 
     def serve():
         with listener.accept()[0] as connection:
@@ -69,45 +69,45 @@ def download_ms(link, size):
     with listener, ThreadPoolExecutor() as pool:
         pool.submit(serve)
         start = time.monotonic()
-        with link.client.entered(), socket.create_connection(listener.getsockname()) as client:
+        with path.client.entered(), socket.create_connection(listener.getsockname()) as client:
             assert len(client.makefile("rb").read(size)) == size
             return (time.monotonic() - start) * 1000
 
 
 def measure():
     found = {}
-    with Link() as link:
-        found["emulator"] = link.emulator
+    with NetworkPath() as path:
+        found["emulator"] = path.emulator
         found["rtt_ms"] = []
         for rtt in RTTS_MS:
-            link.apply(Conditions(rtt))
-            found["rtt_ms"].append(min(link.round_trips(50)))
-        found["check"] = link.shape(Conditions(100, loss_pct=10, rate_mbit=1, jitter_ms=20))
+            path.apply(Conditions(rtt))
+            found["rtt_ms"].append(min(path.round_trips(50)))
+        found["check"] = path.shape(Conditions(100, loss_pct=10, rate_mbit=1, jitter_ms=20))
 
-        link.apply(Conditions(40, jitter_ms=20))
-        found["jittered_ms"] = link.round_trips(100)
+        path.apply(Conditions(40, jitter_ms=20))
+        found["jittered_ms"] = path.round_trips(100)
 
-        near, far = link.datagram_pair()
+        near, far = path.datagram_pair()
         with near, far:
-            link.apply(Conditions(loss_pct=LOSS_PCT))
+            path.apply(Conditions(loss_pct=LOSS_PCT))
             found["lost"] = [lost(near, far), lost(far, near)]
-            link.apply(Conditions())
+            path.apply(Conditions())
             found["lost_when_ideal"] = lost(near, far)
-        near, far = link.datagram_pair()
+        near, far = path.datagram_pair()
         with near, far:
-            link.apply(Conditions(rate_mbit=RATE_MBIT))
-            before = link.wire_bytes()
+            path.apply(Conditions(rate_mbit=RATE_MBIT))
+            before = path.wire_bytes()
             found["rate_mbit"] = [
                 statistics.median(rate_mbit(*ends) for _ in range(3))
                 for ends in ((near, far), (far, near))
             ]
-            found["bytes"] = [b - a for a, b in zip(before, link.wire_bytes(), strict=True)]
+            found["bytes"] = [b - a for a, b in zip(before, path.wire_bytes(), strict=True)]
 
-        link.apply(Conditions(WINDOW_RTT_MS))
+        path.apply(Conditions(WINDOW_RTT_MS))
         found["download_ms"] = []
         for window in (10, 30):
-            link.set_initcwnd(window)
-            found["download_ms"].append(min(download_ms(link, 25_000) for _ in range(3)))
+            path.set_initcwnd(window)
+            found["download_ms"].append(min(download_ms(path, 25_000) for _ in range(3)))
     return found
 
 

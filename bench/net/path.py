@@ -1,4 +1,4 @@
-"""Two namespaces joined by a link with chosen delay, jitter, loss and rate."""
+"""Two namespaces joined by a path with chosen delay, jitter, loss and rate."""
 
 import fcntl
 import json
@@ -28,8 +28,8 @@ _TUNSETIFF = 0x400454CA
 _IFF_TUN_NO_PI = 0x1001
 
 
-class Link:
-    """An ideal link between `client` and `server`, until `shape` says otherwise.
+class NetworkPath:
+    """An ideal path between `client` and `server`, until `shape` says otherwise.
 
     `emulator` is "netem" where the kernel has it, and else "tun-relay", the stand-in.
     """
@@ -123,13 +123,13 @@ class Link:
         for _ in range(CHECK_ATTEMPTS):
             times = sorted(self.round_trips(CHECK_PROBES))
             if not times:
-                raise BenchError(f"no packet crossed the {self.emulator} link at {conditions}")
-            # A busy machine delays the prober too, so the lower quartile speaks for the link.
+                raise BenchError(f"no packet crossed the {self.emulator} path at {conditions}")
+            # A busy machine delays the prober too, so the lower quartile speaks for the path.
             measured = times[len(times) // 4]
             if abs(measured - conditions.rtt_ms) <= max(1.0, 0.05 * conditions.rtt_ms):
                 return measured
         raise BenchError(
-            f"the {self.emulator} link has a round trip of {measured:.2f} ms, not the "
+            f"the {self.emulator} path has a round trip of {measured:.2f} ms, not the "
             f"{conditions.rtt_ms:g} ms asked for. Stop other work on this machine and run again."
         )
 
