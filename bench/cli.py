@@ -101,6 +101,7 @@ def _add_output_options(parser: argparse.ArgumentParser) -> None:
 def _measure(experiment: ModuleType, args: argparse.Namespace) -> int:
     from bench import view
     from bench.results import Results
+    from ska_kit import terminal
 
     results = Results.start(args)
     # Unwind as for Ctrl-C, so that servers stop and results are kept.
@@ -118,7 +119,7 @@ def _measure(experiment: ModuleType, args: argparse.Namespace) -> int:
             if args.json:
                 print(results.to_json())
             else:
-                view.print_sections(view.sections_for(results))
+                terminal.show(view.sections_for(results))
             print(*results.warnings, f"Results are in {results.path}", sep="\n", file=sys.stderr)
     # Some failures are a finding; a cell with nothing else is a broken run.
     for cell in results.cells:

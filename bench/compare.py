@@ -12,6 +12,7 @@ import scipy.stats
 from bench import options, stats, view
 from bench.errors import UsageError
 from bench.results import Cell, Results, loaded
+from ska_kit import terminal
 
 ALPHA = 0.05
 MIN_SAMPLES = 5
@@ -88,7 +89,7 @@ def _compare(a: Results, b: Results, args: argparse.Namespace) -> None:
     real = sum(each.real for each in found)
     notes.insert(0, f"{real} of {len(found)} differences are real (Holm-adjusted p < {ALPHA}).")
     table = view.Table("", headers, rows, labels=2)
-    view.print_sections([view.Section(f"A: {args.a}, B: {args.b}", tables=[table], notes=notes)])
+    terminal.show([view.Section(f"A: {args.a}, B: {args.b}", tables=[table], notes=notes)])
 
 
 def differences(

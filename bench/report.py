@@ -1,7 +1,6 @@
 """`bench report`: result files as one self-contained HTML page, CSV and images."""
 
 import argparse
-import base64
 import csv
 import io
 import json
@@ -10,27 +9,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
-import matplotlib.style
-from matplotlib.figure import Figure
-
 from bench import progress, stats, view
 from bench.errors import UsageError
 from bench.results import Cell, Results, check_writable, loaded
-
-STYLE = {
-    "figure.figsize": (8, 3.8),
-    "font.size": 9.5,
-    "axes.titlesize": 10,
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "grid.color": "#e6e6e6",
-    "legend.frameon": False,
-    "savefig.dpi": 160,
-    "svg.hashsalt": "bench",
-}
+from ska_kit import figures, page
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -52,12 +34,12 @@ def main(args: argparse.Namespace) -> None:
 
 
 def _report(runs: Sequence[Results], args: argparse.Namespace) -> None:
-    page = args.output
-    if not (page or args.csv or args.samples_csv or args.png or args.svg or args.json):
-        page = args.results[0].with_suffix(".html")
-    if page and page.suffix.lower() in (".csv", ".png", ".svg"):
-        raise UsageError(f"-o names the HTML page; use --{page.suffix[1:].lower()} for {page}")
-    for path in filter(None, (page, args.csv, args.samples_csv)):
+    html = args.output
+    if not (html or args.csv or args.samples_csv or args.png or args.svg or args.json):
+        html = args.results[0].with_suffix(".html")
+    if html and html.suffix.lower() in (".csv", ".png", ".svg"):
+        raise UsageError(f"-o names the HTML page; use --{html.suffix[1:].lower()} for {html}")
+    for path in filter(None, (html, args.csv, args.samples_csv)):
         check_writable(path)
         if path.exists() and any(map(path.samefile, args.results)):
             raise UsageError(f"{path} is one of the result files. Name another output file.")
@@ -69,10 +51,10 @@ def _report(runs: Sequence[Results], args: argparse.Namespace) -> None:
         _write(args.csv, _csv([summary(cell) for cell in cells]))
     if args.samples_csv:
         _write(args.samples_csv, _csv([row for cell in cells for row in _samples(cell)]))
-    if page or args.png or args.svg:
+    if html or args.png or args.svg:
         parts = [(run, view.sections_for(run)) for run in runs]
-        if page:
-            _write(page, _html(parts))
+        if html:
+            _write(html, _html(parts))
         for kind in ("png", "svg"):
             if folder := getattr(args, kind):
                 _write_images(folder, kind, parts)
@@ -117,25 +99,14 @@ def _csv(rows: Sequence[dict[str, Any]]) -> bytes:
     return text.getvalue().encode()
 
 
-def render(plot: view.Plot, kind: str) -> bytes:
-    image = io.BytesIO()
-    with matplotlib.style.context(["default", STYLE]):
-        figure = Figure(layout="constrained")
-        if isinstance(drawn := plot.draw(figure), Figure):
-            figure = drawn
-        figure.savefig(image, format=kind, metadata={"Date": None} if kind == "svg" else None)
-    return image.getvalue()
-
-
 def _html(parts: Sequence[tuple[Results, list[view.Section]]]) -> bytes:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("bench", "."),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters["svg_base64"] = lambda plot: base64.b64encode(render(plot, "svg")).decode()
-    return environment.get_template("report.html.j2").render(parts=parts).encode()
+    intro = [warning for run, _ in parts for warning in run.warnings]
+    sections = [section for _, own in parts for section in own]
+    for run, _ in parts:
+        facts = [[name, str(value)] for name, value in (run.machine | run.settings).items()]
+        table = view.Table("", ["Fact", "Value"], facts, labels=2)
+        sections.append(view.Section(f"Machine and settings of {run.path.name}", tables=[table]))
+    return page.render("SKA benchmark report", sections, intro).encode()
 
 
 def _write_images(
@@ -148,7 +119,7 @@ def _write_images(
             name = "".join(letter if letter.isalnum() else "-" for letter in plot.name)
             names.append(name)
             repeat = f"_{names.count(name)}" if names.count(name) > 1 else ""
-            _write(folder / f"{name}{repeat}.{kind}", render(plot, kind))
+            _write(folder / f"{name}{repeat}.{kind}", figures.render(plot, kind))
 
 
 def _write(path: Path, content: bytes) -> None:

@@ -32,7 +32,7 @@ class Cell:
     errors: list[str] = field(default_factory=list)
     """Why each failed run failed."""
     info: dict[str, Any] = field(default_factory=dict)
-    """Facts that hold for the whole cell but do not identify it, such as the link check."""
+    """Facts that hold for the whole cell but do not identify it, such as the path check."""
 
     def add(self, elapsed_ms: float, **measures: float) -> None:
         self.samples_ms.append(round(elapsed_ms, 6))

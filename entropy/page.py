@@ -1,26 +1,23 @@
-"""The report as one HTML file that needs no script and no network."""
+"""The report as one HTML file."""
 
-import base64
-import io
 from collections.abc import Iterable
+from dataclasses import replace
 
-import jinja2
 from matplotlib.figure import Figure
 
 from entropy.verdict import CAVEAT
-from entropy.view import Section
+from ska_kit import page
+from ska_kit.document import Plot, Section
 
 
 def render(parts: Iterable[tuple[Section, dict[str, Figure]]]) -> str:
     """Return the page for sections, each with its figures by title."""
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("entropy", "."), autoescape=True, trim_blocks=True
-    )
-    environment.filters["svg_url"] = _svg_url
-    return environment.get_template("page.html").render(parts=parts, caveat=CAVEAT)
+    sections = [
+        replace(section, plots=[_plot(*titled) for titled in figures.items()])
+        for section, figures in parts
+    ]
+    return page.render("Entropy report", sections, [CAVEAT])
 
 
-def _svg_url(figure: Figure) -> str:
-    svg = io.BytesIO()
-    figure.savefig(svg, format="svg", metadata={"Date": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+def _plot(title: str, figure: Figure) -> Plot:
+    return Plot(title, title, lambda _: figure)

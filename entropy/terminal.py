@@ -6,37 +6,13 @@ from contextlib import contextmanager
 
 from entropy.report import Progress
 from entropy.verdict import CAVEAT
-from entropy.view import Section
-
-_COLOURS = {"pass": "green", "fail": "bold red", "inconclusive": "yellow", "skipped": "dim"}
+from ska_kit.document import Section
 
 
 def show(sections: Iterable[Section]) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
+    from ska_kit import terminal
 
-    # A file's name is text, never markup. A pipe has no edge at which to wrap.
-    width = None if sys.stdout.isatty() else 110
-    console = Console(markup=False, emoji=False, highlight=False, width=width)
-    for section in sections:
-        heading = Text.assemble((section.title, "bold"), f": {section.summary}\n")
-        console.print(heading, soft_wrap=True)
-        for table in section.tables:
-            grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
-            for header, align in zip(table.headers, table.align, strict=True):
-                grid.add_column(
-                    header, justify="left" if align == "<" else "right", overflow="fold"
-                )
-            for row in table.rows:
-                grid.add_row(*(Text(cell, _COLOURS.get(cell, "")) for cell in row))
-            console.print(Text(table.title, "italic"), grid, "")
-        for note in section.notes:
-            console.print(note, soft_wrap=width is not None)
-        verdict = (section.verdict, _COLOURS[section.verdict])
-        console.print(Text.assemble("Verdict: ", verdict, f"; {section.reason}.\n"))
-    console.print(CAVEAT, soft_wrap=True)
+    terminal.show(sections, CAVEAT)
 
 
 @contextmanager

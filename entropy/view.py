@@ -1,9 +1,10 @@
 """The tables of a report, built from its JSON, for both the terminal and the page."""
 
-from dataclasses import dataclass, field
 from typing import Any
 
 from entropy.sp800_90b import TITLES
+from ska_kit.document import Section, Table, Verdict
+from ska_kit.document import printable as printable
 
 Json = dict[str, Any]
 
@@ -14,29 +15,6 @@ _LENGTH_EFFECT = (
     "Post-quantum material scores higher because it is longer, not because it is more random. "
     "Compare each score with the ideal beside it."
 )
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    headers: list[str]
-    align: str  # "<" or ">" for each column.
-    rows: list[list[str]]
-
-
-@dataclass(frozen=True)
-class Section:
-    title: str
-    summary: str
-    verdict: str
-    reason: str
-    tables: list[Table]
-    notes: list[str] = field(default_factory=list)
-
-
-def printable(name: str) -> str:
-    """Keep control codes and undecodable bytes in a file's name from reaching the screen."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name)
 
 
 def of_input(scored: Json) -> Section:
@@ -53,8 +31,8 @@ def of_input(scored: Json) -> Section:
         reason += f"; {len(scored['skipped'])} skipped"
     tables = [_figures(scored), _estimates(scored["sp800_90b"]), _tests(scored)]
     tables = [table for table in tables if table.rows]
-    title = printable(scored["name"])
-    return Section(title, summary, scored["verdict"], reason, tables, list(scored["notes"]))
+    verdict, notes = Verdict(scored["verdict"], reason), list(scored["notes"])
+    return Section(scored["name"], tables=tables, notes=notes, summary=summary, verdict=verdict)
 
 
 def of_agreements(scores: Json) -> Section:
@@ -64,8 +42,8 @@ def of_agreements(scores: Json) -> Section:
         Table(
             f"Scheme {scheme}, in bits per byte",
             headers,
-            "<>>>>>><",
             [_material(row) for row in scores["materials"] if row["scheme"] == scheme],
+            remarks=1,
         )
         for scheme in scores["schemes"]
     ]
@@ -83,7 +61,8 @@ def of_agreements(scores: Json) -> Section:
         failed.append("the pool of session keys")
     reason = f"faults in {', '.join(failed)}" if failed else "no material shows a fault"
     summary = f"{_count(scores['runs'], 'real agreement')} per scheme, on throwaway keys"
-    return Section("Key agreements", summary, scores["verdict"], reason, tables, notes)
+    verdict = Verdict(scores["verdict"], reason)
+    return Section("Key agreements", tables=tables, notes=notes, summary=summary, verdict=verdict)
 
 
 def _material(row: Json) -> list[str]:
@@ -113,7 +92,7 @@ def _figures(scored: Json) -> Table:
         ["Monte Carlo π", _fixed(ent["monte_carlo_pi"]), "3.141593"],
         ["Serial correlation", _fixed(ent["serial_correlation"]), "0"],
     ]
-    return Table("Scores", ["Figure", "This data", "Ideal, at this length"], "<>>", rows)
+    return Table("Scores", ["Figure", "This data", "Ideal, at this length"], rows)
 
 
 def _estimates(found: Json) -> Table:
@@ -130,7 +109,7 @@ def _estimates(found: Json) -> Table:
         if row[0] == TITLES[found["limited_by"]]:
             row[-1] = "the least"
     headers = ["Estimator", "On bytes", f"On bits × {found['width']}", ""]
-    return Table("SP 800-90B min-entropy, in bits per byte", headers, "<>><", rows)
+    return Table("SP 800-90B min-entropy, in bits per byte", headers, rows, remarks=1)
 
 
 def _tests(scored: Json) -> Table:
@@ -142,7 +121,7 @@ def _tests(scored: Json) -> Table:
         p = _probability(min(p_values)) if p_values else ""
         rows.append([test["name"], p, _probability(test["chance"]), test["outcome"], detail])
     title = f"Tests: one fails if the chance of its result is below {scored['threshold']:.1g}"
-    return Table(title, ["Test", "p-value", "Chance ≤", "Result", ""], "<>><<", rows)
+    return Table(title, ["Test", "p-value", "Chance ≤", "Result", ""], rows, remarks=2)
 
 
 def _probability(value: float | None) -> str:

@@ -13,6 +13,7 @@ import pytest
 from bench import cli, compare, view
 from bench.agreement import network, published
 from bench.results import Cell, Results
+from ska_kit import terminal
 
 HOSTILE = "=1+1<script>document.title='owned'</script>"
 
@@ -167,7 +168,7 @@ def test_compare_seldom_finds_anything_between_like_runs():
 def test_wide_table_is_cut_between_columns_and_not_inside_figures(capsys):
     figures = [f"{n}00,000 [{n}00,001, {n}00,002]" for n in range(1, 13)]
     table = view.Table("", ["Scheme", *["Median ms [95% CI]"] * 12], [["hybrid", *figures]])
-    view.print_sections([view.Section("Wide", tables=[table])])
+    terminal.show([view.Section("Wide", tables=[table])])
     rows = [line for line in capsys.readouterr().out.splitlines() if "hybrid" in line]
     assert len(rows) > 1
     assert all(any(figure in row for row in rows) for figure in figures)

@@ -14,13 +14,14 @@ from cryptography.hazmat.primitives.asymmetric import ec, ed25519, mlkem, rsa
 
 import entropy.cli
 import ska.cli
-from bench import cli, compare, report, view
+from bench import cli, compare, report
 from bench.errors import BenchError
 from bench.net import Conditions
 from bench.results import Results
 from entropy.decode import decode
 from entropy.sample import InputError
 from ska.pki import Authority
+from ska_kit import figures, terminal
 from tests.fuzz.lab import Case, text
 
 
@@ -119,8 +120,8 @@ def results(lab):
     seeds = [written("run"), written("network", **Conditions(rtt_ms=1).params)]
     file, out = lab.scratch / "input", lab.scratch / "out"
     # Drawing is a hundred times slower than all the rest.
-    lab.patch(report, "render", lambda plot, kind: b"")
-    lab.patch(view, "print_sections", lambda sections: None)
+    lab.patch(figures, "render", lambda plot, kind: b"")
+    lab.patch(terminal, "show", lambda sections: None)
     return {
         "load": Case(lambda data: Results.load(lab.write("input", data)), seeds, BenchError),
         "page": tool(report, file, "-o", out),
