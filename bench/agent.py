@@ -15,9 +15,10 @@ import uvloop
 from bench import options, progress, stats, view
 from bench.errors import BenchError
 from bench.results import Cell, Results
-from ska import Device, files
-from ska.agent.keys import MAX_PER_REQUEST
+from ska import Device
+from ska.agent.consumers.keys import MAX_PER_REQUEST
 from ska.agent.throwaway import AgentProcess
+from ska.common import files
 from ska.errors import SkaError
 from ska.server.throwaway import throwaway
 

@@ -17,7 +17,8 @@ from entropy.sample import InputError, Sample
 from entropy.view import UNMODELLED
 from ska.device.api import Device
 from ska.errors import ProtocolError
-from ska.protocol import kem, scheme, signatures
+from ska.protocol import scheme
+from ska.protocol.crypto import kem, signatures
 from ska.protocol.observer import Observer
 from ska.server.throwaway import throwaway
 

@@ -1,5 +1,7 @@
 """What can go wrong. Every message is one line with cause and remedy, and holds no secret."""
 
+from ska.protocol.reasons import Reason
+
 
 class SkaError(Exception):
     """The base of every error that SKA raises on purpose."""
@@ -26,13 +28,13 @@ class Unavailable(SkaError):
 
 
 class Refused(SkaError):
-    """An authenticated no. `reason` is one of the reasons in docs/protocol.md."""
+    """An authenticated no. `reason` equals the text that the specification gives it."""
 
-    def __init__(self, reason: str, message: str = "") -> None:
+    def __init__(self, reason: Reason, message: str = "") -> None:
         super().__init__(message or reason)
         self.reason = reason
 
-    def __reduce__(self) -> tuple[type["Refused"], tuple[str, str]]:
+    def __reduce__(self) -> tuple[type["Refused"], tuple[Reason, str]]:
         return type(self), (self.reason, str(self))
 
 
@@ -54,3 +56,10 @@ class AuthenticationFailed(ProtocolError):
         self, message: str = "a message failed authentication; check the network path and retry"
     ) -> None:
         super().__init__(message)
+
+
+def root_cause(error: BaseException) -> BaseException:
+    """Return the system's own error, where a library has wrapped one."""
+    while not isinstance(error, OSError) and (inner := error.__cause__ or error.__context__):
+        error = inner
+    return error

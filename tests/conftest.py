@@ -1,7 +1,11 @@
 import os
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import settings
+
+from tests.harness import Deployment
+from tests.harness.services import Cosmian, Postgres
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -23,3 +27,43 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
     return _fail_if_skipped((yield))
+
+
+@pytest.fixture(scope="session")
+def kms(tmp_path_factory):
+    """A KMS that tests share, and so must leave running."""
+    with Cosmian(tmp_path_factory.mktemp("kms")) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """A cluster that tests share, and so must leave running."""
+    with Postgres() as running:
+        yield running
+
+
+@pytest.fixture
+def deploy(request, tmp_path_factory):
+    """Make a `Deployment`, on a vault and a database such as "cosmian-postgres"."""
+    with ExitStack() as stack:
+
+        def make(kind="embedded-sqlite", **options):
+            vault, database = kind.split("-")
+            if vault == "cosmian":
+                options["kms"] = request.getfixturevalue("kms").config
+            if database == "postgres":
+                options["database"] = request.getfixturevalue("postgres").create_database()
+            return stack.enter_context(Deployment(tmp_path_factory.mktemp("site"), **options))
+
+        yield make
+
+
+@pytest.fixture
+def site(deploy):
+    return deploy(allow_classic=True)
+
+
+@pytest.fixture
+def pair(site):
+    return site.enrol("alice"), site.enrol("bob")

@@ -12,7 +12,7 @@ from pathlib import Path
 from bench.agreement.timer import StageLog
 from bench.net import Namespace
 from ska.protocol.observer import Observer
-from ska.server.serving import serve
+from ska.server.http.supervisor import serve
 
 
 def _arguments() -> argparse.Namespace:

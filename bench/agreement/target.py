@@ -18,12 +18,12 @@ import psutil
 from bench import machine, options
 from bench.errors import BenchError, UsageError
 from bench.net import Conditions, Namespace, NetworkPath
-from ska.device import Device
-from ska.device.enrolment import read_invite
+from ska.common.addresses import free_port
+from ska.device import Device, invites
 from ska.errors import AuthenticationFailed, InputError, KeyUnavailable
 from ska.protocol.observer import NOBODY, Observer
 from ska.server import Server
-from ska.server.throwaway import ServerProcess, free_port
+from ska.server.throwaway import ServerProcess
 
 USED = "used"
 _SERVE = (sys.executable, "-Pm", "bench.agreement.serve")
@@ -176,7 +176,7 @@ class Remote(Target):
         for file in sorted(args.invites.iterdir()):
             if file.is_file() and not file.name.startswith("."):
                 try:
-                    invite = read_invite(file)
+                    invite = invites.read(file)
                 except InputError as error:
                     raise UsageError(str(error)) from None
                 self._unspent.setdefault(invite.terms.scheme.name, []).append(file)

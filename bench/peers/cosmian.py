@@ -15,7 +15,7 @@ from pathlib import Path
 from cryptography.hazmat.primitives.keywrap import InvalidUnwrap, aes_key_unwrap
 
 from bench.peers.programs import MissingError, ProgramError, require, run
-from ska.server.throwaway import free_port
+from ska.common.addresses import free_port
 
 VERSION = "5.28.0"
 START_SECONDS = 120

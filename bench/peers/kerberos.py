@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from bench.peers.programs import ProgramError, locate, once_started, run
-from ska.server.throwaway import free_port
+from ska.common.addresses import free_port
 
 PROGRAMS = ("kdb5_util", "kadmin.local", "krb5kdc", "kinit", "kvno")
 REMEDY = "on Debian, install krb5-kdc, krb5-admin-server and krb5-user"

@@ -17,7 +17,7 @@ from bench.peers.race import Step
 from bench.results import Cell
 from bench.tls import chains
 from bench.tls.contenders import Contender
-from ska.server.throwaway import free_port
+from ska.common.addresses import free_port
 
 _CLIENT = ("-cert", "client.pem", "-key", "client.pem", "-CAfile", "root.pem", "-verify", "2")
 

@@ -14,9 +14,9 @@ from bench.peers.parts import SCHEME, agree
 from bench.peers.race import Race, timed
 from bench.results import Cell
 from ska import Device, SkaError
-from ska.protocol.secret import Secret
+from ska.protocol.crypto.secret import Secret
 from ska.server import Server
-from ska.server.store import THE_SERVER
+from ska.server.store.rows import THE_SERVER, LinkRow
 from ska.server.throwaway import throwaway
 
 SMALL = 10
@@ -50,25 +50,26 @@ class Deployment:
 
         Real enrolments would take many minutes for 100,000.
         """
-        store, now = self._server.store, int(time.time())
+        store, now = self._server.directory.store, int(time.time())
         store.unlock()
         with store.reading() as records:
-            if (model := records.named(HUB)) is None:
+            if (model := records.devices.named(HUB)) is None:
                 raise SkaError("the hub enrolled, but the store has no record of it")
-            identity = records.identity(model.id)
+            identity, keys = records.devices.identity(model), records.devices.keys(model)
         expires = now + self._server.config.link_lifetime
         for done in progress.track(range(0, count, _ROWS_PER_COMMIT), "Filling the store"):
             with store.writing() as records:
                 for _ in range(min(_ROWS_PER_COMMIT, count - done)):
                     # Random names and ids scatter the rows over the indexes, as real ones do.
                     device_id, name = os.urandom(len(model.id)), f"d{os.urandom(8).hex()}"
-                    terms = model.terms._replace(device_id=device_id, name=name)
-                    records.add_invite(terms, model.groups, model.keys, now, model.invite_expires)
-                    records.spend_invite(model._replace(id=device_id, terms=terms), identity, now)
+                    terms = model.read_terms()._replace(device_id=device_id, name=name)
+                    row = model._replace(id=device_id, name=name, terms=terms.encode())
+                    records.devices.put([records.devices.holding(row, keys)], {device_id: identity})
+                    link = LinkRow(device_id, THE_SERVER, 1, expires)
                     state = Secret(os.urandom(_LINK_STATE_BYTES))
-                    records.add_link((device_id, THE_SERVER, 1), expires, state)
-                    records.audit(now, "invited", name)
-                    records.audit(now, "enrolled", name)
+                    records.links.rows.add(records.links.holding(link, state))
+                    records.audit.add(now, "invited", name)
+                    records.audit.add(now, "enrolled", name)
 
     def enrolment(self, cell: Cell) -> None:
         invite = self._invite(next(self._names))

@@ -1,19 +1,19 @@
-"""`agent.toml`: reading it, with every mistake named."""
+"""`agent.toml`: its settings."""
 
-import difflib
 import re
 from base64 import b64decode
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
+from msgspec import Meta, field
 
-from ska.agent.folder import FORMAT
-from ska.agent.wireguard.rotation import Timing
+from ska.agent.outputs.wireguard.rotation import Timing
+from ska.common import settings
+from ska.common.addresses import Address, read_address
+from ska.common.settings import Section, between
 from ska.errors import ConfigError, InputError
 from ska.protocol import names
-from ska.server.config import Address, read_address, read_toml
 
 FILE = "agent.toml"
 LISTEN = "127.0.0.1:8014"
@@ -25,7 +25,30 @@ GRACE = 60
 
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 _INTERFACE = re.compile(r"[a-zA-Z0-9_=+.][a-zA-Z0-9_=+.-]{0,14}")
-_TOP = ("format", "listen", "hosts", "metrics", "rekey_every", "wireguard")
+
+_Duration = Annotated[int | str, Meta(description='a time, such as 90, "2m" or "30d"')]
+_Address = Annotated[str, Meta(description='an address in quotes, such as "HOST:PORT"')]
+
+
+class _PeerSection(Section, frozen=True):
+    public_key: str
+    address: str = ""
+
+
+class _WireGuardSection(Section, frozen=True):
+    port: Annotated[int, between(1, 65535)] = PORT
+    period: _Duration = PERIOD
+    max_age: _Duration = ""
+    peers: dict[str, str | dict[str, object]] = field(default_factory=dict)
+
+
+class _File(Section, frozen=True):
+    format: int = 1
+    listen: _Address = LISTEN
+    hosts: tuple[str, ...] = ()
+    metrics: _Address = ""
+    rekey_every: _Duration = REKEY_EVERY
+    wireguard: dict[str, _WireGuardSection] = field(default_factory=dict)
 
 
 class Peer(NamedTuple):
@@ -50,7 +73,7 @@ class Config(NamedTuple):
 
 
 def load(path: Path | None, own_name: str) -> Config:
-    data = read_toml(path) if path else {}
+    data = settings.load(path, _File) if path else _File()
     try:
         return _parse(data, own_name)
     except (ConfigError, InputError) as error:
@@ -68,22 +91,15 @@ def read_schedule(value: object, what: str) -> float:
     return float("inf") if value == "never" else read_duration(value, what)
 
 
-def _parse(data: dict[str, Any], own_name: str) -> Config:
-    if (found := data.get("format", FORMAT)) != FORMAT:
-        raise ConfigError(f"the format is {found!r} and this SKA reads {FORMAT}; update SKA")
-    _section(data, "the file", _TOP)
-    hosts = data.get("hosts", [])
-    if not isinstance(hosts, list):
-        raise ConfigError('hosts must be a list; write hosts = ["name", "192.0.2.1"]')
-    tables = _section(data.get("wireguard", {}), "[wireguard]")
-    interfaces = tuple(_wireguard(name, table, own_name) for name, table in tables.items())
+def _parse(data: _File, own_name: str) -> Config:
+    interfaces = tuple(_wireguard(name, table, own_name) for name, table in data.wireguard.items())
     if len({each.port for each in interfaces}) < len(interfaces):
         raise ConfigError("two interfaces have the same port; give each its own")
     return Config(
-        read_address(str(data.get("listen", LISTEN))),
-        tuple(_host(str(host)) for host in hosts),
-        read_address(str(data["metrics"])) if "metrics" in data else None,
-        read_schedule(data.get("rekey_every", REKEY_EVERY), "rekey_every"),
+        read_address(data.listen),
+        tuple(map(_host, data.hosts)),
+        read_address(data.metrics) if data.metrics else None,
+        read_schedule(data.rekey_every, "rekey_every"),
         interfaces,
     )
 
@@ -95,19 +111,14 @@ def _host(text: str) -> str:
         raise ConfigError(f"{text[:80]!r} is not a host; give a name or an IP address") from None
 
 
-def _wireguard(name: str, table: object, own_name: str) -> WireGuard:
+def _wireguard(name: str, table: _WireGuardSection, own_name: str) -> WireGuard:
     if not _INTERFACE.fullmatch(name) or name in ("all", "interfaces"):
         raise ConfigError(f"{name[:80]!r} is not an interface name; write [wireguard.wg0.peers]")
-    settings = _section(table, f"[wireguard.{name}]", ("port", "period", "max_age", "peers"))
-    port = settings.get("port", PORT)
-    if type(port) is not int or not 0 < port < 65536:
-        raise ConfigError(f"the port of {name} must be a number from 1 to 65535; correct it")
-    period = read_duration(settings.get("period", PERIOD), "period")
-    max_age = read_duration(settings.get("max_age", period + GRACE), "max_age")
+    period = read_duration(table.period, "period")
+    max_age = period + GRACE if table.max_age == "" else read_duration(table.max_age, "max_age")
     if max_age <= period:
         raise ConfigError(f"the max_age of {name} must be longer than its period; raise it")
-    listed = _section(settings.get("peers", {}), f"[wireguard.{name}.peers]")
-    peers = tuple(_peer(key, value, port) for key, value in listed.items())
+    peers = tuple(_peer(key, value, table.port) for key, value in table.peers.items())
     if not peers:
         raise ConfigError(
             f'{name} has no peers; under [wireguard.{name}.peers], write NAME = "PUBLIC KEY"'
@@ -117,20 +128,20 @@ def _wireguard(name: str, table: object, own_name: str) -> WireGuard:
     for peer in peers:
         if peer.name in (own_name, names.SERVER):
             raise ConfigError(f"{peer.name} cannot be a peer here; name the device at the far end")
-    return WireGuard(name, port, Timing(period, max_age), peers)
+    return WireGuard(name, table.port, Timing(period, max_age), peers)
 
 
-def _peer(key: str, value: object, port: int) -> Peer:
+def _peer(key: str, value: str | dict[str, object], port: int) -> Peer:
     name = names.normalise(key)
     table = {"public_key": value} if isinstance(value, str) else value
-    if not (isinstance(table, dict) and "public_key" in table):
+    if "public_key" not in table:
         raise ConfigError(
             f'the peer {name} has no public key; write "{name}" = "PUBLIC KEY", '
             "with quotes around a name that has dots"
         )
-    _section(table, f"the peer {name}", ("public_key", "address"))
+    peer = settings.convert(dict(table), _PeerSection, Path())
     try:
-        public_key = b64decode(str(table["public_key"]).strip(), validate=True)
+        public_key = b64decode(peer.public_key.strip(), validate=True)
         # This also refuses the few points that would give a known shared secret.
         X25519PrivateKey.generate().exchange(X25519PublicKey.from_public_bytes(public_key))
     except ValueError:
@@ -138,19 +149,8 @@ def _peer(key: str, value: object, port: int) -> Peer:
         raise ConfigError(
             f"the public key of {name} is not one; copy all 44 characters from `wg show`"
         ) from None
-    if "address" not in table:
+    if not peer.address:
         return Peer(name, public_key, None)
-    text = str(table["address"]).strip()
+    text = peer.address.strip()
     has_port = "]:" in text or text.count(":") == 1
     return Peer(name, public_key, read_address(text) if has_port else Address(_host(text), port))
-
-
-def _section(value: object, where: str, known: Sequence[str] | None = None) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise ConfigError(f"{where} must be a section; see the example in docs/wireguard.md")
-    for key in value:
-        if known and key not in known:
-            close = difflib.get_close_matches(key.lower(), known, n=1)
-            advice = f"did you mean {close[0]}?" if close else f"it takes {', '.join(known)}"
-            raise ConfigError(f"{key[:80]!r} is not a setting of {where}; {advice}")
-    return value

@@ -10,11 +10,11 @@ agent/running/         locked by the running agent
 
 import json
 import os
-import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
-from ska import files
+from ska.common import files
 from ska.errors import ConfigError, StorageError
 
 FORMAT = 1
@@ -57,19 +57,16 @@ class Folder:
         with self.locked():
             pass
         # `is_claimed` holds the lock for an instant.
-        for _ in range(20):
-            try:
-                return files.Locked(self._running, wait=False)
-            except BlockingIOError:
-                time.sleep(0.02)
+        with suppress(files.LockHeld):
+            return files.Locked(self._running, 0.4)
         home = os.path.dirname(self.path)
         raise ConfigError(f"an agent is already running on {home}; stop it first")
 
     def is_claimed(self) -> bool:
         try:
-            with files.Locked(self._running, wait=False):
+            with files.Locked(self._running, 0):
                 return False
-        except BlockingIOError:
+        except files.LockHeld:
             return True
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, generate_latest
 
-from ska.agent.wireguard.report import Row
+from ska.agent.outputs.wireguard.report import Row
 
 
 class Metrics:

@@ -8,24 +8,29 @@ import signal
 import socket
 from base64 import b64decode
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 
 from ska.agent.config import Config
-from ska.agent.consumers import Consumers
+from ska.agent.consumers.certificates import Consumers
+from ska.agent.consumers.handlers import Handlers
+from ska.agent.consumers.keys import Keys, in_thread
 from ska.agent.folder import Folder
-from ska.agent.keys import Keys, in_thread
-from ska.agent.listener import Handlers, listening
 from ska.agent.metrics import Metrics
+from ska.agent.outputs.wireguard import report, tool
+from ska.agent.outputs.wireguard.keeper import Keeper
+from ska.agent.outputs.wireguard.report import Report, Row
 from ska.agent.upkeep import Upkeep
-from ska.agent.wireguard import report, tool
-from ska.agent.wireguard.keeper import Keeper
-from ska.agent.wireguard.report import Report, Row
+from ska.common import addresses
+from ska.common.listener import MONITORING_CONNECTIONS, Listener
+from ska.common.logs import log
 from ska.device import Device
 from ska.errors import Refused, SkaError, StorageError
-from ska.logs import log
 
 # Less than the ten seconds that common ETSI 014 clients wait.
 KEY_SERVER_SECONDS = 8
 _REPORT_SECONDS = 0.25
+_IDLE_SECONDS = 300
+_STOP_SECONDS = 2
 _LOCAL_HOSTS = ("localhost", "127.0.0.1", "::1")
 
 
@@ -75,13 +80,15 @@ class Agent:
         hosts = dict.fromkeys((*_LOCAL_HOSTS, config.listen.host, *config.hosts))
         context = consumers.server_context([h for h in hosts if h not in ("0.0.0.0", "::")])  # noqa: S104
         handlers = Handlers(Keys(self._device, self._metrics), consumers, self._metrics, self)
-        await stack.enter_async_context(
-            listening(handlers.consumer, config.listen, context, "--listen")
-        )
+        listen = partial(Listener, idle=_IDLE_SECONDS, grace=_STOP_SECONDS)
+        # Most descriptors stay free: with none, `wg` cannot run, and no tunnel could be closed.
+        most = os.sysconf("SC_OPEN_MAX") // 4
+        sock = addresses.bind(config.listen, "with --listen")
+        await stack.enter_async_context(listen(sock, handlers.consumer, context, limit=most))
         if config.metrics:
-            await stack.enter_async_context(
-                listening(handlers.monitor, config.metrics, None, "--metrics")
-            )
+            sock = addresses.bind(config.metrics, "with --metrics")
+            most = min(most, MONITORING_CONNECTIONS)
+            await stack.enter_async_context(listen(sock, handlers.monitor, None, limit=most))
         tunnels = len(self.tunnels())
         log("listening", device=self._device.name, address=str(config.listen), tunnels=tunnels)
         if not _is_loopback(config.listen.host):

@@ -12,11 +12,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from ska.agent.consumers import Consumers
+from ska.agent.consumers.certificates import Consumers
 from ska.agent.folder import Folder
+from ska.common.addresses import free_port
 from ska.device import Device
 from ska.errors import Unavailable
-from ska.server.throwaway import free_port
 
 AGENT = (sys.executable, "-m", "ska", "agent")
 _START_SECONDS = 90

@@ -5,12 +5,12 @@ import logging
 import time
 from collections.abc import Callable, Iterable
 
-from ska.agent.keys import in_thread, outgoing_link
+from ska.agent.consumers.keys import in_thread, outgoing_link
+from ska.agent.consumers.requests import PEER_REFUSALS
 from ska.agent.metrics import Metrics
-from ska.agent.requests import PEER_REFUSALS
+from ska.common.logs import log
 from ska.device import Device
 from ska.errors import Refused, SkaError, StorageError, Unavailable
-from ska.logs import log
 from ska.protocol.names import SERVER
 from ska.protocol.tree import Link
 

@@ -1,7 +1,6 @@
 """The `ska` command. Start-up is most of its time, so each command's module loads on demand."""
 
 import argparse
-import gc
 import importlib
 import os
 import sys
@@ -21,10 +20,10 @@ COMMANDS = {
     "revoke": ("server", "refuse a device, or its invite, from now on"),
     "audit": ("server", "show the server's audit log"),
     "schemes": ("schemes", "list the schemes and KEMs that are available, with sizes"),
-    "rotate": ("operations", "replace the server's wrap keys and storage key"),
-    "backup": ("operations", "write a backup of the server's store"),
-    "restore": ("operations", "bring the server's store back from a backup"),
-    "confirm": ("operations", "let devices back in that a restore suspended"),
+    "rotate": ("maintenance", "replace the server's wrap keys and storage key"),
+    "backup": ("maintenance", "write a backup of the server's store"),
+    "restore": ("maintenance", "bring the server's store back from a backup"),
+    "confirm": ("maintenance", "let devices back in that a restore suspended"),
     "enroll": ("device", "enrol this device with an invite"),
     "session": ("session", "issue a session key, or collect one by its id"),
     "status": ("device", "show this device's state"),
@@ -33,8 +32,6 @@ COMMANDS = {
     "agent": ("agent", "deliver keys by ETSI 014 and SKIP, and to WireGuard"),
     "consumer": ("agent", "write, list or revoke the certificates of the agent's consumers"),
 }
-# These end before garbage could matter.
-_BRIEF = ("enroll", "session", "status", "peers", "rekey")
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -61,17 +58,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def main() -> NoReturn:
-    # httpx would import its own command line, and with it click and rich.
-    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
-    if len(sys.argv) < 2 or sys.argv[1] not in _BRIEF:
-        sys.exit(_run(_parse(sys.argv[1:])))
-    # httpcore would import its asynchronous half's support.
-    sys.modules.setdefault("anyio", None)  # type: ignore[arg-type]
-    gc.disable()
-    status = _run(_parse(sys.argv[1:]))
-    # All is on disk and flushed. Taking the interpreter apart would only cost time.
-    sys.stderr.flush()
-    os._exit(status)
+    sys.exit(_run(_parse(sys.argv[1:])))
 
 
 def _run(args: argparse.Namespace) -> int:

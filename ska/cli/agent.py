@@ -16,7 +16,10 @@ def agent_options(parser: argparse.ArgumentParser) -> None:
     )
     options.add_home(parser)
     parser.add_argument(
-        "--config", metavar="FILE", help="the settings (default: H/agent/agent.toml, if it exists)"
+        "--config",
+        metavar="FILE",
+        type=options.path,
+        help="the settings (default: H/agent/agent.toml, if it exists)",
     )
     parser.add_argument(
         "--listen", metavar="HOST:PORT", help="serve consumers here (default: 127.0.0.1:8014)"
@@ -40,9 +43,9 @@ def agent(args: argparse.Namespace) -> None:
 
     import uvloop
 
-    from ska import logs
     from ska.agent import config, service
-    from ska.server.config import read_address
+    from ska.common import logs
+    from ska.common.addresses import read_address
 
     given: dict[str, object] = {}
     try:
@@ -74,7 +77,11 @@ def consumer_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", metavar="NAME", nargs="?", help="a label, such as router")
     action = parser.add_mutually_exclusive_group()
     action.add_argument(
-        "-o", "--output", metavar="DIR", help="write ca.pem, cert.pem and key.pem here"
+        "-o",
+        "--output",
+        metavar="DIR",
+        type=options.path,
+        help="write ca.pem, cert.pem and key.pem here",
     )
     action.add_argument("--revoke", action="store_true", help="refuse this consumer from now on")
     options.add_home(parser)
@@ -82,9 +89,9 @@ def consumer_options(parser: argparse.ArgumentParser) -> None:
 
 
 def consumer(args: argparse.Namespace) -> None:
-    from ska.agent.consumers import Consumers
+    from ska.agent.consumers.certificates import Consumers
 
-    if (args.name is None) != (args.output is None and not args.revoke) or args.output == "":
+    if (args.name is None) != (args.output is None and not args.revoke):
         args.usage_error("give NAME with -o DIR or --revoke, or nothing to list the consumers")
     with Device.open(options.home(args)) as device:
         consumers = Consumers(Folder(device.home), device.name)
@@ -94,6 +101,6 @@ def consumer(args: argparse.Namespace) -> None:
     elif args.revoke:
         output.show({"name": consumers.revoke(args.name).name, "status": "revoked"}, args.json)
     else:
-        directory = os.path.abspath(os.path.expanduser(args.output))
+        directory = os.path.abspath(args.output)
         made = consumers.add(args.name, directory)._asdict()
         output.show(made | {"sae_id": device.name, "dir": directory}, args.json)

@@ -2,9 +2,11 @@
 
 import argparse
 import os
+import sys
 
 from ska.cli import options, output
 from ska.device import Device
+from ska.errors import StorageError
 
 
 def _common(parser: argparse.ArgumentParser) -> None:
@@ -17,12 +19,18 @@ status_options = rekey_options = _common
 
 def enroll_options(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "If it is interrupted, run it again with the same invite."
-    parser.add_argument("invite", metavar="FILE", help="the file that `ska invite` wrote")
+    parser.add_argument(
+        "invite",
+        metavar="FILE",
+        type=options.path_or_stream,
+        help="the file that `ska invite` wrote, or - for standard input",
+    )
     _common(parser)
 
 
 def enroll(args: argparse.Namespace) -> None:
-    with Device.enroll(args.invite, options.home(args)) as device:
+    source = sys.stdin.buffer if args.invite == options.STREAM else args.invite
+    with Device.enroll(source, options.home(args)) as device:
         _show_keys(device, args.json)
 
 
@@ -43,13 +51,15 @@ def status(args: argparse.Namespace) -> None:
         record = device.status()._asdict() | {"home": device.home}
     tunnels = []
     if os.path.isdir(os.path.join(device.home, "agent")):
-        from ska.agent.wireguard import report
+        from ska.agent.outputs.wireguard import report
 
         tunnels = report.describe(device.home)
     output.show(record | ({"wireguard": tunnels} if tunnels and args.json else {}), args.json)
     if tunnels and not args.json:
         print()
         output.show_all(tunnels, as_json=False)
+    if problems := record["problems"]:
+        raise StorageError(problems[0])
 
 
 def peers_options(parser: argparse.ArgumentParser) -> None:

@@ -4,8 +4,17 @@ import argparse
 import os
 from collections.abc import Callable
 
+STREAM = "-"
+"""In place of a file: standard input or output."""
 
-def _path(text: str) -> str:
+
+def path(text: str) -> str:
+    if text == STREAM:
+        raise argparse.ArgumentTypeError("this cannot be a stream; give a path, such as ./-")
+    return path_or_stream(text)
+
+
+def path_or_stream(text: str) -> str:
     # An unset shell variable must not quietly mean the default place.
     if not text:
         raise argparse.ArgumentTypeError("the path is empty")
@@ -16,7 +25,7 @@ def add_dir(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--dir",
         metavar="D",
-        type=_path,
+        type=path,
         help="the server's directory (default: $SKA_DIR, or ska/server in your data directory)",
     )
 
@@ -25,7 +34,7 @@ def add_home(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--home",
         metavar="H",
-        type=_path,
+        type=path,
         help="the device's home (default: $SKA_HOME, or ska/device in your data directory)",
     )
 

@@ -2,9 +2,12 @@
 
 import json
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 
 Record = Mapping[str, object]
+
+_PAGE = 5000
 
 
 def show(record: Record, as_json: bool) -> None:
@@ -15,15 +18,23 @@ def show(record: Record, as_json: bool) -> None:
         _align([(_label(key), _cell(value)) for key, value in record.items()])
 
 
-def show_all(records: Sequence[Record], as_json: bool, when_empty: str = "") -> None:
-    records = [_dated(record) for record in records]
-    if as_json:
-        print(json.dumps(records))
-    elif records:
-        heading = [_label(key).upper() for key in records[0]]
-        _align([heading, *([_cell(value) for value in record.values()] for record in records)])
-    else:
-        print(when_empty)
+def show_all(records: Iterable[Record], as_json: bool, when_empty: str = "") -> None:
+    """Print as the records come. Columns only ever widen, so a long table needs no memory."""
+    dated = map(_dated, records)
+    widths: list[int] = []
+    opening = "["
+    while page := list(islice(dated, _PAGE)):
+        if as_json:
+            print(opening, json.dumps(page)[1:-1], sep="", end="")
+        else:
+            heading = [] if widths else [[_label(key).upper() for key in page[0]]]
+            cells = [[_cell(value) for value in record.values()] for record in page]
+            widths = _align(heading + cells, widths)
+        opening = ", "
+    if opening == "[":
+        print("[]" if as_json else when_empty)
+    elif as_json:
+        print("]")
 
 
 def timestamp(seconds: float) -> str:
@@ -47,10 +58,12 @@ def _cell(value: object) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, list | tuple):
-        return ", ".join(map(str, value))
+        return ", ".join(map(str, value)) or "-"
     return "-" if value in (None, "") else str(value)
 
 
-def _align(rows: Sequence[Sequence[str]]) -> None:
+def _align(rows: Sequence[Sequence[str]], least: Sequence[int] = ()) -> list[int]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    widths = list(map(max, widths, least or widths))
     print("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+    return widths

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from ska.cli import options, output
 from ska.errors import ConfigError
-from ska.protocol import kem, oqs, shares
+from ska.protocol import shares
+from ska.protocol.crypto import kem, oqs
 from ska.protocol.scheme import SCHEMES, Scheme
 from ska.server import config
 

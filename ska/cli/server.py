@@ -3,9 +3,11 @@
 import argparse
 import os
 import shlex
+import sys
 
-from ska import files
 from ska.cli import options, output
+from ska.common import files
+from ska.common.addresses import read_address
 from ska.protocol import names
 from ska.server import Server, config
 
@@ -27,7 +29,9 @@ def init_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--allow-classic", action="store_true", help="accept schemes that are not quantum-safe"
     )
-    parser.add_argument("--kms", metavar="FILE", help="keep keys in the Cosmian KMS of this file")
+    parser.add_argument(
+        "--kms", metavar="FILE", type=options.path, help="keep keys in the Cosmian KMS of this file"
+    )
     parser.add_argument("--database", metavar="URL", help="keep records in this PostgreSQL")
     options.add_dir_and_json(parser)
 
@@ -64,10 +68,10 @@ def serve_options(parser: argparse.ArgumentParser) -> None:
 
 
 def serve(args: argparse.Namespace) -> None:
-    from ska.server import serving
+    from ska.server.http import supervisor
 
-    listen = config.read_address(args.listen) if args.listen else None
-    serving.serve(options.server_dir(args), workers=args.workers, listen=listen)
+    listen = read_address(args.listen) if args.listen else None
+    supervisor.serve(options.server_dir(args), workers=args.workers, listen=listen)
 
 
 def invite_options(parser: argparse.ArgumentParser) -> None:
@@ -80,7 +84,8 @@ def invite_options(parser: argparse.ArgumentParser) -> None:
         "--output",
         metavar="FILE",
         required=True,
-        help="the file to write; or a folder, for a NAME.invite each",
+        type=options.path_or_stream,
+        help="the file to write; a folder, for a NAME.invite each; or - for standard output",
     )
     parser.add_argument("--scheme", metavar="S", help="see `ska schemes` (default: hybrid)")
     parser.add_argument(
@@ -94,7 +99,12 @@ def invite_options(parser: argparse.ArgumentParser) -> None:
 
 
 def invite(args: argparse.Namespace) -> None:
+    if args.output == options.STREAM and (len(args.names) > 1 or args.json):
+        args.usage_error("-o - prints one invite and nothing else; give one name, and no --json")
     with Server.open(options.server_dir(args)) as server:
+        if args.output == options.STREAM:
+            server.invite(args.names[0], sys.stdout.buffer, scheme=args.scheme, groups=args.group)
+            return
         wanted = _invite_files(args.names, args.output)
         made = server.invite_many(wanted, scheme=args.scheme, groups=args.group)
     if len(made) == 1:
@@ -116,11 +126,12 @@ devices_options = options.add_dir_and_json
 
 def devices(args: argparse.Namespace) -> None:
     with Server.open(options.server_dir(args)) as server:
-        rows = [device._asdict() for device in server.devices()]
-    if not args.json:
-        for row in rows:
-            del row["fingerprint"], row["invited_at"]
-    output.show_all(rows, args.json, "No devices yet. `ska invite NAME -o FILE` adds one.")
+        hidden = () if args.json else ("fingerprint", "invited_at")
+        rows = (
+            {key: value for key, value in device._asdict().items() if key not in hidden}
+            for device in server.each_device()
+        )
+        output.show_all(rows, args.json, "No devices yet. `ska invite NAME -o FILE` adds one.")
 
 
 def revoke_options(parser: argparse.ArgumentParser) -> None:
@@ -140,7 +151,6 @@ def audit_options(parser: argparse.ArgumentParser) -> None:
         "--last",
         metavar="N",
         type=options.count(10**12),
-        default=10**12,
         help="only the latest N events",
     )
     parser.add_argument("--device", metavar="NAME", help="only the events of this device")
@@ -149,5 +159,5 @@ def audit_options(parser: argparse.ArgumentParser) -> None:
 
 def audit(args: argparse.Namespace) -> None:
     with Server.open(options.server_dir(args)) as server:
-        rows = [event._asdict() for event in server.audit(args.last, args.device)]
-    output.show_all(rows, args.json, "No events.")
+        rows = (event._asdict() for event in server.each_event(args.last, args.device))
+        output.show_all(rows, args.json, "No events.")

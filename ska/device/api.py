@@ -5,23 +5,26 @@ imported only when a call is due.
 """
 
 import os
-import time
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, BinaryIO, Self
 
-from ska import batches
-from ska.device.home import Home, Links, links_change
+from ska.common import batches
+from ska.common.clock import SYSTEM, Clock
+from ska.common.files import LockHeld, StrPath
+from ska.device.home.folder import Home, links_change
+from ska.device.home.links import Links
+from ska.device.transport import Transport
 from ska.errors import InputError, KeyUnavailable, ProtocolError, Refused, Unavailable
-from ska.files import StrPath
 from ska.protocol import names, tree
 from ska.protocol.keyid import KeyId
 from ska.protocol.names import SERVER
 from ska.protocol.observer import NOBODY, SESSION_KEY, Observer
+from ska.protocol.reasons import Reason
 from ska.protocol.tree import SessionKey
 
 if TYPE_CHECKING:
-    from ska.device.caller import Caller
-    from ska.device.peers import Peer, Status
+    from ska.device.calls import Caller
+    from ska.device.status import Peer, Status
 
 DEFAULT_TIMEOUT = 60.0
 # While a link is still live, an absent server costs this long a wait, and this seldom.
@@ -33,35 +36,50 @@ _ATTEMPTS = 3
 class Device:
     """An enrolled device. Any number of threads and processes may share one home."""
 
-    def __init__(self, home: Home, observer: Observer, timeout: float) -> None:
+    def __init__(
+        self, home: Home, observer: Observer, timeout: float, transport: Transport | None
+    ) -> None:
         self.name = home.name()
         self.home = home.path
+        self.clock = home.clock
         self._home = home
+        self._transport = transport
         self._observer = observer
         self._timeout = timeout
         self._callers: dict[int, Caller] = {}
 
     @classmethod
     def open(
-        cls, home: StrPath, *, timeout: float = DEFAULT_TIMEOUT, observer: Observer = NOBODY
-    ) -> Self:
-        """Open a home. `timeout` is how many seconds to keep trying a slow or busy server."""
-        return cls(Home(home), observer, timeout)
-
-    @classmethod
-    def enroll(
         cls,
-        invite_path: StrPath,
         home: StrPath,
         *,
         timeout: float = DEFAULT_TIMEOUT,
         observer: Observer = NOBODY,
+        clock: Clock = SYSTEM,
+        transport: Transport | None = None,
+    ) -> Self:
+        """Open a home. `timeout` is how many seconds to keep trying a slow or busy server.
+
+        Without a `transport`, messages go to the URLs that the home holds.
+        """
+        return cls(Home(home, clock), observer, timeout, transport)
+
+    @classmethod
+    def enroll(
+        cls,
+        invite_path: "StrPath | BinaryIO",
+        home: StrPath,
+        *,
+        timeout: float = DEFAULT_TIMEOUT,
+        observer: Observer = NOBODY,
+        clock: Clock = SYSTEM,
+        transport: Transport | None = None,
     ) -> Self:
         """Enrol in a new home. If this fails, it is safe to call again with the same invite."""
-        from ska.device import enrolment
+        from ska.device import enrolment, invites
 
-        enrolment.enrol(enrolment.read_invite(invite_path), Home(home), observer, timeout)
-        return cls.open(home, timeout=timeout, observer=observer)
+        enrolment.enrol(invites.read(invite_path), Home(home, clock), observer, timeout, transport)
+        return cls(Home(home, clock), observer, timeout, transport)
 
     def session(self, peer: str | None = None, *, bits: int = 256) -> SessionKey:
         """Issue a key shared with `peer`, or with the server."""
@@ -79,7 +97,7 @@ class Device:
         length = batches.key_length(bits)
         for attempt in range(_ATTEMPTS):
             with self._observer.stage(SESSION_KEY), self._home.files() as files:
-                now = time.time()
+                now = self.clock.now()
                 links = files.live_links(peer, now)
                 link = _usable(links, count)
                 if link and (attempt or not renew or not links.is_due(now)):
@@ -88,7 +106,7 @@ class Device:
                     return keys
             self._renew(peer, count, urgent=link is None)
         raise Refused(
-            "clock", "each new link has expired by this device's clock; set the clock by NTP"
+            Reason.CLOCK, "each new link has expired by this device's clock; set the clock by NTP"
         )
 
     def collect(self, peer: str, key_id: object) -> SessionKey:
@@ -121,7 +139,7 @@ class Device:
         """Open a link to `peer` if one is missing or due, so that issuing need not wait."""
         peer = self._peer(peer)
         with self._home.files() as files:
-            now = time.time()
+            now = self.clock.now()
             links = files.live_links(peer, now)
         link = _usable(links, 1)
         if not link or links.is_due(now):
@@ -134,24 +152,24 @@ class Device:
             caller.rekey()
 
     def status(self) -> "Status":
-        from ska.device import peers
+        from ska.device import status
 
-        return peers.status(self._home)
+        return status.status(self._home)
 
     def peers(self) -> "list[Peer]":
         """List the pinned peers, and purge every expired link."""
-        from ska.device import peers
+        from ska.device import status
 
-        return peers.listing(self._home)
+        return status.listing(self._home)
 
     def repin(self, peer: str, fingerprint: str) -> None:
         """Pin `peer` to the keys that the server holds, if they have this fingerprint."""
-        from ska.device import peers
+        from ska.device import status
 
-        peer, expected = self._peer(peer), peers.read_fingerprint(fingerprint)
+        peer, expected = self._peer(peer), status.read_fingerprint(fingerprint)
         caller = self._caller()
         with caller.turn(self._timeout):
-            peers.repin(self._home, peer, caller.lookup(peer), expected)
+            status.repin(self._home, peer, caller.lookup(peer), expected)
 
     def close(self) -> None:
         """Drop the connection to the server, if one is open."""
@@ -176,9 +194,11 @@ class Device:
     def _caller(self) -> "Caller":
         # One for each process: a forked child must not speak on its parent's connection.
         if os.getpid() not in self._callers:
-            from ska.device.caller import Caller
+            from ska.device.calls import Caller
 
-            self._callers.setdefault(os.getpid(), Caller(self._home, self._observer))
+            self._callers.setdefault(
+                os.getpid(), Caller(self._home, self._observer, self._transport)
+            )
         return self._callers[os.getpid()]
 
     def _collect(self, peer: str, ids: list[KeyId]) -> list[SessionKey] | None:
@@ -186,7 +206,7 @@ class Device:
         wanted = {key_id.link for key_id in ids}
         with self._observer.stage(SESSION_KEY), self._home.files() as files:
             held = files.links(peer)
-            links = held.without_expired(time.time())
+            links = held.without_expired(self.clock.now())
             if wanted <= links.incoming.keys():
                 changed, keys = tree.collect_across(links.incoming, peer, ids)
                 files.save(links_change(peer, links._replace(incoming=links.incoming | changed)))
@@ -203,20 +223,21 @@ class Device:
         try:
             with caller.turn(self._timeout if urgent else _RENEWAL_TIMEOUT, wait=urgent):
                 with self._home.files() as files:
-                    now = time.time()
+                    now = self.clock.now()
                     links = files.live_links(peer, now)
                 link = _usable(links, count)
                 if not link or links.is_due(now):
                     caller.open_link(peer)
-        except BlockingIOError:
-            pass
+        except LockHeld:
+            if urgent:
+                raise
         except (Unavailable, ProtocolError, Refused) as error:
             # An authentic no, such as a revocation, ends the old link too.
-            final = isinstance(error, Refused) and error.reason != "clock"
+            final = isinstance(error, Refused) and error.reason is not Reason.CLOCK
             with self._home.files() as files:
                 links = files.links(peer)
                 if links.outgoing:
-                    later = links._replace(renew_at=time.time() + _RENEWAL_PAUSE)
+                    later = links._replace(renew_at=self.clock.now() + _RENEWAL_PAUSE)
                     files.save(
                         links_change(peer, later._replace(outgoing=None) if final else later)
                     )

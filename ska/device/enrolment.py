@@ -1,46 +1,39 @@
 """Turning an invite into a home."""
 
 import os
-import time
 from collections.abc import Callable
 from functools import partial
 
-from ska import files
-from ska.device import refusals, state
-from ska.device.home import CREDENTIAL, DEVICE, NO_LINKS, Home, encoded, links_change
-from ska.device.state import Pending, State
-from ska.errors import InputError, Refused, StorageError
-from ska.files import StrPath
-from ska.protocol import exchange, identity, invite, messages
+from ska.common import files
+from ska.device import refusals
+from ska.device.home import state
+from ska.device.home.folder import CREDENTIAL, DEVICE, Home, credential_check, links_change
+from ska.device.home.links import NO_LINKS
+from ska.device.home.state import Pending, State
+from ska.device.transport import Transport
+from ska.errors import Refused, StorageError
+from ska.protocol import exchange, identity, messages
 from ska.protocol import observer as stages
+from ska.protocol.crypto.secret import Secret
 from ska.protocol.encoding import join
 from ska.protocol.invite import Invite
 from ska.protocol.messages import Header, Kind
 from ska.protocol.names import SERVER
 from ska.protocol.observer import Observer
-from ska.protocol.secret import Secret
+from ska.protocol.reasons import Reason
 
 # After one of these, no copy of the request can ever be accepted.
-_FINAL = ("spent", "expired", "revoked", "malformed", "terms")
+_FINAL = (Reason.SPENT, Reason.EXPIRED, Reason.REVOKED, Reason.MALFORMED, Reason.TERMS)
 
 
-def read_invite(path: StrPath) -> Invite:
-    try:
-        with open(path, "rb") as file:
-            return Invite.decode(file.read(invite.MAX_BYTES + 1))
-    except OSError as error:
-        raise InputError(
-            f"cannot read the invite {path}: {error.strerror}; check the path"
-        ) from None
-    except InputError as error:
-        raise InputError(f"cannot use the invite {path}: {error}") from None
-
-
-def enrol(invitation: Invite, home: Home, observer: Observer, patience: float) -> None:
+def enrol(
+    invitation: Invite, home: Home, observer: Observer, patience: float, transport: Transport | None
+) -> None:
     files.make_directory(home.path, home.state)
-    with home.calling():
+    with home.calling(patience):
         with home.files() as locked:
-            saved = state.find(home, locked)
+            locked.migrate()
+            saved = state.find(locked)
         begun = saved or _begin(invitation, observer)
         if begun.chain or not begun.pending:
             raise StorageError(
@@ -54,9 +47,10 @@ def enrol(invitation: Invite, home: Home, observer: Observer, patience: float) -
             )
         accept = expect_grant(begun, begun.pending, 0, observer)
         with home.files() as locked:
-            locked.replace({CREDENTIAL: invitation.credential.reveal()} | encoded(begun.change()))
+            locked.replace({CREDENTIAL: invitation.credential.reveal()})
+            locked.write(begun.change())
         try:
-            grant = _send(invitation, begun.pending.request, home, patience)
+            grant = _send(invitation, begun.pending.request, home, patience, transport)
         except refusals.NeverSent:
             if not saved:
                 _abandon(home)
@@ -69,14 +63,14 @@ def enrol(invitation: Invite, home: Home, observer: Observer, patience: float) -
         link = agreement.link
         done = begun._replace(
             chain=agreement.chain,
-            keyed_at=time.time(),
+            keyed_at=home.clock.now(),
             link_lifetime=link.expires - link.created,
             pending=None,
         )
         with home.files() as locked:
             # No journal: without the second file a rerun writes both, and a lost link is renewed.
             locked.write(
-                links_change(SERVER, NO_LINKS.issuing_on(link, time.time())) | done.change()
+                links_change(SERVER, NO_LINKS.issuing_on(link, home.clock.now())) | done.change()
             )
 
 
@@ -117,13 +111,18 @@ def _begin(invitation: Invite, observer: Observer) -> State:
         join(public.encode(), proposal),
     )
     pending = pending_exchange(state.ENROL, request, proposed)
-    return State(terms, invitation.urls, invitation.ca.decode(), private, None, 0, 0, pending)
+    check = credential_check(invitation.credential.reveal())
+    return State(
+        terms, invitation.urls, invitation.ca.decode(), check, private, None, 0, 0, pending
+    )
 
 
-def _send(invitation: Invite, request: bytes, home: Home, patience: float) -> bytes:
-    from ska.device.transport import Transport  # Slow to import, so after Argon2id has started.
+def _send(
+    invitation: Invite, request: bytes, home: Home, patience: float, transport: Transport | None
+) -> bytes:
+    from ska.device.transport.https import Https  # Slow to import, so after Argon2id has started.
 
-    transport = Transport(invitation.urls, invitation.ca.decode(), home.credential)
+    transport = transport or Https(invitation.urls, invitation.ca.decode(), home.credential)
     try:
         answer = transport.exchange(request, patience)
     finally:

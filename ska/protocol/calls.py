@@ -7,22 +7,16 @@ answered, and drop the old key.
 from typing import NamedTuple
 
 from ska.errors import Malformed, Refused
-from ska.protocol import labels, messages
+from ska.protocol import labels, messages, operations
+from ska.protocol.crypto.secret import Random, Secret
+from ska.protocol.crypto.symmetric import derive, seal, unseal
 from ska.protocol.encoding import join, number, read_number, read_text, split
 from ska.protocol.messages import Header, Kind
-from ska.protocol.secret import Random, Secret
-from ska.protocol.symmetric import derive, seal, unseal
+from ska.protocol.operations import Call, Rekey
+from ska.protocol.reasons import Reason
 
 MAX_CATCH_UP = 100_000
 OK = "ok"
-
-LOOKUP = "lookup"
-OFFER = "offer"
-FETCH = "fetch"
-RENEW = "renew"
-WRAP_KEYS = "wrap keys"
-REKEY = "rekey"
-OPERATIONS = (LOOKUP, OFFER, FETCH, RENEW, WRAP_KEYS, REKEY)
 
 
 class Chain(NamedTuple):
@@ -41,37 +35,32 @@ class Chain(NamedTuple):
         return derive(self.key, labels.REKEY_SECRET)
 
 
-class Call(NamedTuple):
-    operation: str
-    arguments: bytes
-
-    def __repr__(self) -> str:
-        return f"<Call: {self.operation}>"
-
-
 class Reply(NamedTuple):
-    status: str
-    """`OK`, or the reason why not."""
+    reason: Reason | None
+    """Why the call failed, or None if it did not."""
     link_lifetime: int
     result: bytes
+
+    @property
+    def status(self) -> str:
+        return self.reason or OK
 
     def __repr__(self) -> str:
         return f"<Reply: {self.status}>"
 
 
 def create_request(chain: Chain, device_id: bytes, call: Call, random: Random) -> bytes:
-    header = Header(_kind_of(call.operation), device_id, chain.counter)
-    plaintext = join(call.operation.encode(), call.arguments)
-    sealed = seal(chain.key, labels.REQUEST, plaintext, header.encode(), random)
+    header = Header(_kind_of(call), device_id, chain.counter)
+    sealed = seal(chain.key, labels.REQUEST, operations.encode(call), header.encode(), random)
     return messages.create(chain.mac_key, header, sealed)
 
 
 def catch_up(chain: Chain, counter: int) -> Chain:
     """Return the server's chain as of an authentic request that is not a repeat."""
     if counter < chain.counter:
-        raise Refused("cloned" if counter == chain.counter - 1 else "stale")
+        raise Refused(Reason.CLONED if counter == chain.counter - 1 else Reason.STALE)
     if counter - chain.counter > MAX_CATCH_UP:
-        raise Refused("ahead")
+        raise Refused(Reason.AHEAD)
     return chain.step(counter - chain.counter)
 
 
@@ -81,9 +70,8 @@ def open_request(chain: Chain, header: Header, body: bytes) -> bytes:
 
 def read_call(header: Header, plaintext: bytes) -> Call:
     """Apart from `open_request`, because a malformed call is authentic and gets a reply."""
-    operation, arguments = split(plaintext, 2)
-    call = Call(read_text(operation), arguments)
-    if call.operation not in OPERATIONS or header.kind is not _kind_of(call.operation):
+    call = operations.decode(plaintext)
+    if header.kind is not _kind_of(call):
         raise Malformed
     return call
 
@@ -98,9 +86,10 @@ def consume_reply(chain: Chain, request: bytes, answer: bytes) -> Reply:
     sealed = messages.consume_answer(chain.mac_key, request, answer)
     plaintext = unseal(chain.key, labels.REPLY, sealed, messages.request_digest(request))
     status, lifetime, result = split(plaintext, 3)
-    return Reply(read_text(status), read_number(lifetime), result)
+    reason = None if read_text(status) == OK else Reason(read_text(status))
+    return Reply(reason, read_number(lifetime), result)
 
 
-def _kind_of(operation: str) -> Kind:
+def _kind_of(call: Call) -> Kind:
     # A rekey shows in the header, so that the server can queue costly work apart.
-    return Kind.REKEY if operation == REKEY else Kind.CALL
+    return Kind.REKEY if isinstance(call, Rekey) else Kind.CALL

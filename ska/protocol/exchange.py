@@ -14,15 +14,17 @@ from typing import NamedTuple
 from argon2.low_level import Type, hash_secret_raw
 
 from ska.errors import Refused
-from ska.protocol import identity, kem, labels, shares
+from ska.protocol import identity, labels, shares
 from ska.protocol import observer as stages
 from ska.protocol.calls import Chain
+from ska.protocol.crypto import kem
+from ska.protocol.crypto.secret import KEY_BYTES, Random, Secret
+from ska.protocol.crypto.symmetric import combine, derive, digest, seal, unseal
 from ska.protocol.encoding import join, sized, split
 from ska.protocol.links import Span, server_link
 from ska.protocol.observer import Observer
+from ska.protocol.reasons import Reason
 from ska.protocol.scheme import Cost, Scheme, Terms
-from ska.protocol.secret import KEY_BYTES, Random, Secret
-from ska.protocol.symmetric import combine, derive, digest, seal, unseal
 from ska.protocol.tree import Link
 
 # Room in a request for framing, signing keys and the signatures of an offer.
@@ -42,7 +44,7 @@ class Proposal(NamedTuple):
         """Step E2. `terms` come from the server's own records."""
         terms_digest, wrapped, ephemeral = split(data, 3)
         if terms_digest != terms.digest():
-            raise Refused("terms")
+            raise Refused(Reason.TERMS)
         scheme = terms.scheme
         publics = split(ephemeral, len(scheme.kems))
         for name, public in zip(scheme.kems, publics, strict=True):

@@ -3,13 +3,14 @@
 from typing import NamedTuple
 
 from ska.errors import Malformed
-from ska.protocol import kem, labels
+from ska.protocol import labels
+from ska.protocol.crypto import kem
+from ska.protocol.crypto.secret import Random, Secret
+from ska.protocol.crypto.signatures import SIGNATURES
+from ska.protocol.crypto.symmetric import digest
 from ska.protocol.encoding import join, read_texts, sized, split, texts
 from ska.protocol.observer import Observer
 from ska.protocol.scheme import MAX_DEVICE_KEMS, Scheme, has_post_quantum
-from ska.protocol.secret import Random, Secret
-from ska.protocol.signatures import SIGNATURES
-from ska.protocol.symmetric import digest
 
 
 def fingerprint(encoded_identity: bytes) -> bytes:

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from ska.errors import InputError, Malformed
 from ska.protocol import labels
+from ska.protocol.crypto.secret import KEY_BYTES, Secret
+from ska.protocol.crypto.symmetric import DIGEST_BYTES, digest
 from ska.protocol.encoding import join, number, read_number, read_texts, sized, split, texts
 from ska.protocol.scheme import Terms
-from ska.protocol.secret import KEY_BYTES, Secret
 from ska.protocol.shares import WrapKey
-from ska.protocol.symmetric import DIGEST_BYTES, digest
 
 FORMAT = 1
 MAX_BYTES = 32 * 1024 * 1024
@@ -21,6 +21,16 @@ _BEGIN, _END = b"BEGINSKAINVITE", b"ENDSKAINVITE"
 # Only base64's own letters count, so quoting, wrapping and re-encoding change nothing.
 _IGNORED = bytes(set(range(256)) - set((string.ascii_letters + string.digits + "+/").encode()))
 _ADVICE = "copy it again, whole, or ask for a new one"
+
+
+class Absent(InputError):
+    def __init__(self) -> None:
+        super().__init__("it has no BEGIN SKA INVITE line; give the file that `ska invite` wrote")
+
+
+class Several(InputError):
+    def __init__(self) -> None:
+        super().__init__("it holds more than one invite; save each in a file of its own")
 
 
 class Invite(NamedTuple):
@@ -90,10 +100,10 @@ def _unarmour(file: bytes) -> bytes:
         raise InputError(f"it is over {MAX_BYTES >> 20} MiB; give the file that `ska invite` wrote")
     blocks = file.translate(None, _IGNORED).split(_BEGIN)[1:]
     if not blocks:
-        raise InputError("it has no BEGIN SKA INVITE line; give the file that `ska invite` wrote")
+        raise Absent
     bodies = {block.partition(_END)[0] for block in blocks}
     if len(bodies) > 1:
-        raise InputError("it holds more than one invite; save each in a file of its own")
+        raise Several
     try:
         raw = base64.b64decode(bodies.pop() + b"==")
     except binascii.Error:

@@ -37,3 +37,5 @@ SESSION_TAG = b"ska/v1 session tag"
 # The store
 RECORD = b"ska/v1 record"
 BACKUP = b"ska/v1 backup"
+ROW_KEY = b"ska/v2 row key"
+VAULT_ENTRY = b"ska/v2 vault entry"

@@ -4,13 +4,14 @@ from typing import NamedTuple
 
 from ska.errors import AuthenticationFailed, Refused
 from ska.protocol import labels
+from ska.protocol.crypto.secret import KEY_BYTES, Random, Secret
+from ska.protocol.crypto.signatures import SIGNATURES
+from ska.protocol.crypto.symmetric import DIGEST_BYTES, combine, derive
 from ska.protocol.encoding import join, number, read_number, sized, split
 from ska.protocol.identity import Identity, PrivateIdentity, decapsulate_with, encapsulate_to
 from ska.protocol.names import read_name
+from ska.protocol.reasons import Reason
 from ska.protocol.scheme import ID_BYTES, Terms
-from ska.protocol.secret import KEY_BYTES, Random, Secret
-from ska.protocol.signatures import SIGNATURES
-from ska.protocol.symmetric import DIGEST_BYTES, combine, derive
 from ska.protocol.tree import MAX_SKEW, Link
 
 DEFAULT_LIFETIME = 3600
@@ -31,9 +32,9 @@ class Span(NamedTuple):
 
     def check(self, now: float, lifetime: int) -> None:
         if not 0 < self.expires - self.created <= min(lifetime, MAX_LIFETIME):
-            raise Refused("lifetime")
+            raise Refused(Reason.LIFETIME)
         if self.created > now + MAX_SKEW or self.expires <= now:
-            raise Refused("clock")
+            raise Refused(Reason.CLOCK)
 
     def encode(self) -> bytes:
         return join(self.id.to_bytes(LINK_ID_BYTES), number(self.created), number(self.expires))
@@ -95,7 +96,7 @@ def create_offer(
 ) -> tuple[tuple[Secret, ...], bytes]:
     """Step L1. Return the KEM secrets, and the signed offer."""
     if not identity.as_strong_as(terms.scheme):
-        raise Refused("strength")
+        raise Refused(Reason.STRENGTH)
     secrets, ciphertexts = encapsulate_to(identity.kems, identity.kem_keys)
     parties = Party(terms.name, own.fingerprint), Party(peer, identity.fingerprint)
     offer = Offer(terms.deployment, *parties, span, ciphertexts).encode()
@@ -125,7 +126,7 @@ def consume_offer(
 ) -> Link:
     """Step L4."""
     if not pinned.as_strong_as(terms.scheme):
-        raise Refused("strength")
+        raise Refused(Reason.STRENGTH)
     encoded, joined = split(signed, 2)
     signatures = split(joined, len(pinned.signatures))
     for name, key, signature in zip(

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from ska.errors import AuthenticationFailed, Refused
 from ska.protocol import labels
+from ska.protocol.crypto.secret import Secret
+from ska.protocol.crypto.symmetric import MAC_BYTES, derive, digest, mac
 from ska.protocol.encoding import read_text
-from ska.protocol.secret import Secret
-from ska.protocol.symmetric import MAC_BYTES, derive, digest, mac
+from ska.protocol.reasons import Reason
 
 VERSION = 1
 PATH = f"/v{VERSION}/messages"
@@ -72,7 +73,7 @@ def create_answer(mac_key: Secret, request: bytes, kind: Kind, body: bytes) -> b
     return create(mac_key, header, body, request_digest(request))
 
 
-def create_refusal(mac_key: Secret, request: bytes, reason: str) -> bytes:
+def create_refusal(mac_key: Secret, request: bytes, reason: Reason) -> bytes:
     """Say why an authentic request cannot be served. Unlike a reply, it settles nothing."""
     return create_answer(mac_key, request, Kind.REFUSAL, reason.encode())
 
@@ -82,7 +83,7 @@ def consume_answer(mac_key: Secret, request: bytes, answer: bytes) -> bytes:
     header = unverified_header(answer)
     body = verify(mac_key, answer, request_digest(request))
     if header.kind is Kind.REFUSAL:
-        raise Refused(read_text(body))
+        raise Refused(Reason(read_text(body)))
     if header != unverified_header(request)._replace(kind=Kind.REPLY):
         raise AuthenticationFailed
     return body

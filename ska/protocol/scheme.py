@@ -4,11 +4,12 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from ska.errors import ConfigError, Malformed
-from ska.protocol import kem, labels
+from ska.protocol import labels
+from ska.protocol.crypto import kem
+from ska.protocol.crypto.signatures import ED25519, SIGNATURES
+from ska.protocol.crypto.symmetric import DIGEST_BYTES, digest
 from ska.protocol.encoding import join, number, read_number, read_texts, sized, split, texts
 from ska.protocol.names import read_name
-from ska.protocol.signatures import ED25519, SIGNATURES
-from ska.protocol.symmetric import DIGEST_BYTES, digest
 
 ID_BYTES = 16
 MIN_SHARES = 2

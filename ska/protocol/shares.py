@@ -11,10 +11,17 @@ from nacl import bindings
 from nacl.exceptions import CryptoError
 
 from ska.errors import AuthenticationFailed, Malformed
-from ska.protocol import kem, labels
+from ska.protocol import labels
+from ska.protocol.crypto import kem
+from ska.protocol.crypto.secret import KEY_BYTES, Secret
+from ska.protocol.crypto.symmetric import (
+    AEAD_TAG_BYTES,
+    combine,
+    decrypt_once,
+    digest,
+    encrypt_once,
+)
 from ska.protocol.encoding import join, number, sized
-from ska.protocol.secret import KEY_BYTES, Secret
-from ska.protocol.symmetric import AEAD_TAG_BYTES, combine, decrypt_once, digest, encrypt_once
 
 
 class WrapKey(NamedTuple):

@@ -14,13 +14,14 @@ from typing import NamedTuple
 
 from ska.errors import KeyUnavailable
 from ska.protocol import keyid, labels
+from ska.protocol.crypto.secret import KEY_BYTES, Random, Secret
+from ska.protocol.crypto.symmetric import expand
 from ska.protocol.encoding import join
-from ska.protocol.secret import KEY_BYTES, Random, Secret
-from ska.protocol.symmetric import expand
 
 HEIGHT = 24
 LEAVES = 1 << HEIGHT
-MAX_NODES = 8192
+# Any 2n leaves in a row need hardly more than n nodes, so two whole batches fit in any order.
+MAX_NODES = 1 << 17
 MAX_BATCH = 100_000
 MAX_SKEW = 300
 NODE_BYTES = 4 + KEY_BYTES

@@ -1,5 +1,5 @@
 """The key server."""
 
-from ska.server.api import Server
+from ska.server.admin.facade import Server
 
 __all__ = ["Server"]

@@ -1,41 +1,105 @@
-"""A server's directory: making a new one, and opening its vault, store and CA."""
+"""A server's directory, open: its settings, vault, store and CA."""
 
-import os
-import shutil
-import time
-import tomllib
-from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
-from ska import files
+from ska.common import files
+from ska.common.clock import SYSTEM, Clock
+from ska.common.files import StrPath
 from ska.errors import ConfigError, StorageError
-from ska.protocol import exchange, kem
-from ska.protocol.scheme import ID_BYTES
-from ska.protocol.secret import Secret
-from ska.server import config, database, schema, vault, wrap_keys
+from ska.protocol import labels
+from ska.protocol.crypto import kem
+from ska.protocol.crypto.secret import Secret
+from ska.protocol.crypto.symmetric import combine
+from ska.server import config
 from ska.server.config import Config
-from ska.server.database import Database
-from ska.server.sealing import Sealer
-from ska.server.store import Records
-from ska.server.vault import EmbeddedVault, Vault
+from ska.server.store import schema, sqlite
+from ska.server.store.database import Database
+from ska.server.store.records import Store
+from ska.server.store.tables import DamagedRecord
+from ska.server.vault import Vault, VaultUnavailable
+from ska.server.vault.embedded import EmbeddedVault
 
 if TYPE_CHECKING:
-    from ska.pki import Authority
+    from ska.common.pki import Authority
 
 CA = "ca.pem"
 CA_KEY = "ca.key"
+CREDENTIAL = "server.pem"
 PROBE = "probe.pem"
 """A client certificate with its key, for health checks."""
-_OURS = (config.FILE, CA, CA_KEY, PROBE, vault.FILE, database.FOLDER)
+TAGGED = "store.tagged"
+"""Says that the store's rows have had tags. Else a writer could have forgeries migrated."""
+
+
+class Directory:
+    """Threads may share it. Opening it migrates a store of an older format."""
+
+    def __init__(self, path: StrPath, clock: Clock = SYSTEM) -> None:
+        self.path = path = Path(path).absolute()
+        self.clock = clock
+        self.config = config.load(path)
+        with ExitStack() as stack:
+            self.vault = stack.enter_context(closing(open_vault(path, self.config)))
+            database = stack.enter_context(closing(open_database(path, self.config)))
+            self.store = Store(database, row_key(path), self.vault)
+            self._upgrade(database)
+            self.deployment = self._check()
+            mark_tagged(path)
+            self._resources = stack.pop_all()
+
+    def now(self) -> int:
+        return int(self.clock.now())
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _upgrade(self, database: Database) -> None:
+        # In this order, as another process may migrate and mark in between.
+        was_tagged, heading = is_tagged(self.path), schema.unverified_heading(database)
+        if not heading:
+            raise StorageError(
+                "the store is empty or damaged; check `database` in ska.toml, or run `ska restore`"
+            )
+        if heading.format == schema.FORMAT:
+            return
+        if was_tagged:
+            raise StorageError(
+                "the store has gone back to an older format, whose records anyone could have "
+                "written; run `ska restore` with the latest backup"
+            )
+        from ska.server.store import migrations
+
+        # Tags under a damaged or foreign key would be worthless once the right one is put back.
+        check_deployment(self.path, heading.deployment)
+        migrations.migrate(database, row_key(self.path), trusted=True)
+        if isinstance(self.vault, EmbeddedVault):
+            # A damaged vault is named when a key is needed, and must not stop a revocation.
+            with suppress(VaultUnavailable):
+                self.vault.upgrade()
+
+    def _check(self) -> bytes:
+        try:
+            with self.store.reading() as records:
+                return records.meta().deployment
+        except DamagedRecord:
+            if heading := schema.unverified_heading(self.store.database):
+                check_deployment(self.path, heading.deployment)
+            raise
 
 
 def open_vault(path: Path, settings: Config) -> Vault:
     """Open the vault, and refuse any configured scheme that it cannot serve."""
     opened: Vault
     if settings.kms:
-        from ska.server.cosmian import CosmianVault
+        from ska.server.vault.cosmian import CosmianVault
 
         opened = CosmianVault.from_file(settings.kms)
     else:
@@ -52,20 +116,16 @@ def open_vault(path: Path, settings: Config) -> Vault:
     return opened
 
 
-def open_database(path: Path, settings: Config, *, create: bool = False) -> Database:
+def open_database(path: Path, settings: Config) -> Database:
     if settings.database:
-        from ska.server.postgres import Postgres
+        from ska.server.store.postgres import Postgres
 
         return Postgres(settings.database)
-    file = path / database.FOLDER / database.FILE
-    if create:
-        files.make_directory(file.parent)
-        files.create(file, b"")
-    return database.Sqlite(file)
+    return sqlite.Sqlite(path / sqlite.FOLDER / sqlite.FILE)
 
 
 def open_authority(path: Path) -> "Authority":
-    from ska.pki import Authority
+    from ska.common.pki import Authority
 
     try:
         return Authority.load(Secret((path / CA_KEY).read_bytes()), (path / CA).read_bytes())
@@ -75,58 +135,47 @@ def open_authority(path: Path) -> "Authority":
         ) from None
 
 
-def create(
-    path: Path,
-    urls: Sequence[str],
-    profile: str,
-    allow_classic: bool,
-    kms: Path | None,
-    database_url: str | None,
-) -> None:
-    from ska.pki import Authority
-
-    if profile not in config.PROFILES:
-        raise ConfigError(f"there is no profile {profile!r}; choose {' or '.join(config.PROFILES)}")
-    text = config.render(list(urls), config.PROFILES[profile], allow_classic, kms, database_url)
-    settings = config.parse(tomllib.loads(text), path)
-    files.make_directory(path)
-    for name in _OURS:
-        if os.path.lexists(path / name):
-            raise StorageError(
-                f"{path} already holds {name}; choose another --dir, as keys are never overwritten"
-            )
-    deployment = os.urandom(ID_BYTES)
-    authority = Authority.create(f"SKA {deployment.hex()}", use_rsa=profile == "paper")
-    # Of two runs at once, only one gets past this.
-    files.create(path / CA_KEY, authority.key.reveal())
+def read_deployment(path: Path) -> bytes:
+    """The store may be gone, but the name of the CA also holds the deployment's id."""
     try:
-        files.create(path / CA, authority.certificate)
-        files.create(path / PROBE, authority.credential("probe").reveal())
-        if not settings.kms:
-            files.create(path / vault.FILE, EmbeddedVault.encode({}))
-        files.create(path / config.FILE, text.encode())
-        _create_store(path, settings, deployment)
-    except BaseException:
-        shutil.rmtree(path / database.FOLDER, ignore_errors=True)
-        for name in _OURS:
-            (path / name).unlink(missing_ok=True)
-        raise
+        return bytes.fromhex(open_authority(path).name.removeprefix("SKA "))
+    except ValueError:
+        raise StorageError(
+            f"{path / CA} is not the CA that `ska init` made; put that one back"
+        ) from None
 
 
-def _create_store(path: Path, settings: Config, deployment: bytes) -> None:
-    with ExitStack() as stack:
-        keys = stack.enter_context(closing(open_vault(path, settings)))
-        db = stack.enter_context(closing(open_database(path, settings, create=True)))
-        if schema.exists(db):
-            raise StorageError(
-                "that database already holds a key server; choose an empty one, "
-                "or copy that server's directory to add a node"
-            )
-        now, scheme, sealer = int(time.time()), settings.scheme(None), Sealer(keys)
-        with db.writing() as cursor:
-            schema.create(db, cursor, deployment)
-            sealer.add_generation(cursor, now)
-            for name in scheme.wrap_kems:
-                wrap_keys.add(cursor, name, *keys.create_wrap_key(name))
-            wrap_keys.raise_request_limit(cursor, exchange.request_limit(scheme))
-            Records(cursor, sealer).audit(now, "initialised", "")
+def check_deployment(path: Path, of_store: bytes) -> None:
+    if read_deployment(path) != of_store:
+        raise StorageError(
+            "the store belongs to another key server; check `database` in ska.toml, "
+            f"or move the folder {sqlite.FOLDER} away"
+        )
+
+
+def derive_key(path: Path, label: bytes, context: bytes = b"") -> Secret:
+    """Return a key that every node has, that outlasts rotations, and that needs no KMS."""
+    try:
+        pem = (path / CA_KEY).read_bytes()
+    except OSError as error:
+        raise files.failure("read", path / CA_KEY, error) from None
+    # Line ends may change when the file is copied.
+    return combine(label, context, Secret(b"".join(pem.split())))
+
+
+def row_key(path: Path) -> Secret:
+    """Not a key of the vault, since a revocation must be authentic while the vault is away."""
+    return derive_key(path, labels.ROW_KEY)
+
+
+def is_tagged(path: Path) -> bool:
+    return (path / TAGGED).exists()
+
+
+def mark_tagged(path: Path) -> None:
+    if not is_tagged(path):
+        try:
+            (path / TAGGED).touch(0o600)
+            files.sync_directory(path)
+        except OSError as error:
+            raise files.failure("write", path / TAGGED, error) from None

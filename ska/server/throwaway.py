@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import ssl
 import subprocess
 import sys
@@ -15,17 +14,13 @@ from typing import Any, Self
 
 import httpx
 
+from ska.common.addresses import free_port
 from ska.errors import Unavailable
 from ska.server import directory
-from ska.server.api import Server
+from ska.server.admin.facade import Server
 
 SERVE = (sys.executable, "-m", "ska", "serve")
 _START_SECONDS = 90
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
 
 
 def probe_context(path: Path) -> ssl.SSLContext:

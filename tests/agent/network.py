@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from bench.net import Namespace, Unavailable
+from ska.agent.outputs.wireguard import report
 from ska.agent.throwaway import AGENT, AgentProcess
-from ska.agent.wireguard import report
 from ska.server import Server
 from ska.server.throwaway import ServerProcess
 from tests.agent.support import enrol, set_link_lifetime, wait_for

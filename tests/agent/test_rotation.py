@@ -8,11 +8,11 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ska.agent.wireguard import rotation
-from ska.agent.wireguard.rotation import Issue, Message, Party, Send, Timing
+from ska.agent.outputs.wireguard import rotation
+from ska.agent.outputs.wireguard.rotation import Issue, Message, Party, Send, Timing
 from ska.errors import AuthenticationFailed, KeyUnavailable
 from ska.protocol import keyid
-from ska.protocol.secret import Secret
+from ska.protocol.crypto.secret import Secret
 from ska.protocol.tree import Link
 
 TIMING = Timing(120, 180)

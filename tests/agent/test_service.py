@@ -14,8 +14,9 @@ import pytest
 
 from ska import Device
 from ska.agent.throwaway import AgentProcess
+from ska.common.addresses import free_port
 from ska.server import Server
-from ska.server.throwaway import ServerProcess, free_port
+from ska.server.throwaway import ServerProcess
 from tests.agent.support import assert_one_line, client, enrol, set_link_lifetime, ska, wait_for
 
 ENC = "/api/v1/keys/bob/enc_keys"

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from ska.agent.outputs.wireguard import tool
 from ska.agent.throwaway import AGENT, AgentProcess
-from ska.agent.wireguard import tool
-from ska.protocol.secret import Secret
+from ska.protocol.crypto.secret import Secret
 from tests.agent.network import CONFINED, Network, random_key
 from tests.agent.support import assert_one_line, client, ska, ska_json, wait_for
 

@@ -24,7 +24,7 @@ from tests.bench.support import (
     require_emulation,
     wait_until,
 )
-from tests.components.services import Cosmian
+from tests.harness.services import Cosmian
 
 HYBRID = "--scheme", "hybrid"
 

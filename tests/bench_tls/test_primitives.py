@@ -10,7 +10,7 @@ import pytest
 from bench import primitives
 from bench.cli import main
 from bench.results import Results
-from tests.components.services import require_liboqs
+from tests.harness.services import require_liboqs
 
 
 def by_name(document):

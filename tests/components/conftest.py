@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 from tests.components.deployment import Deployment
-from tests.components.services import Cosmian, Postgres, require_liboqs
+from tests.harness.services import Cosmian, Postgres, require_liboqs
 
 
 @pytest.fixture(scope="session")

@@ -7,9 +7,10 @@ import subprocess
 import sys
 
 from ska import Device
+from ska.common.addresses import free_port
 from ska.protocol.invite import Invite
 from ska.server import Server
-from ska.server.throwaway import ServerProcess, free_port
+from ska.server.throwaway import ServerProcess
 
 
 def run_ska(*arguments, **options):

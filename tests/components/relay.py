@@ -6,7 +6,7 @@ import threading
 from http.client import HTTPSConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from ska.server import kms_config
+from ska.server.vault import kms_config
 
 
 class Relay(ThreadingHTTPServer):

@@ -12,14 +12,14 @@ import psutil
 import pytest
 
 from ska.errors import ConfigError, Unavailable
-from ska.protocol.secret import Secret
-from ska.server import Server, kmip, kms_config
-from ska.server.cosmian import CosmianVault
-from ska.server.kmip import enum, field, operation, structure
-from ska.server.vault import VaultUnavailable
+from ska.protocol.crypto.secret import Secret
+from ska.server import Server
+from ska.server.vault import VaultUnavailable, kmip, kms_config
+from ska.server.vault.cosmian import CosmianVault
+from ska.server.vault.kmip import enum, field, operation, structure
 from tests.components.deployment import assert_linked, run_ska
 from tests.components.relay import Relay
-from tests.components.services import COSMIAN, ROOT, Cosmian, wait_for
+from tests.harness.services import COSMIAN, ROOT, Cosmian, wait_for
 
 RETRYABLE = r"cannot reach its vault.*try again"
 

@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from ska.server.database import Sqlite, StoreUnavailable
+from ska.server.store.database import Sqlite, StoreUnavailable
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])
@@ -15,7 +15,7 @@ def database(request, tmp_path):
         opened = Sqlite(tmp_path / "store")
     else:
         url = request.getfixturevalue("postgres").create_database()
-        from ska.server.postgres import Postgres
+        from ska.server.store.postgres import Postgres
 
         opened = Postgres(url)
     with closing(opened):

@@ -5,11 +5,11 @@ import tomllib
 import pytest
 from cryptography.hazmat.primitives import serialization
 
+from ska.common.pki import Authority
 from ska.errors import ConfigError
-from ska.pki import Authority
-from ska.server import kms_config
+from ska.server.vault import kms_config
 from tests.components.deployment import run_ska
-from tests.components.services import ROOT, free_port
+from tests.harness.services import ROOT, free_port
 
 URL = 'url = "https://localhost:9998"\n'
 

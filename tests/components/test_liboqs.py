@@ -9,13 +9,14 @@ import pytest
 
 from ska import liboqs
 from ska.errors import ConfigError, Malformed
-from ska.protocol import exchange, kem, messages, shares
-from ska.protocol import oqs as adapter
+from ska.protocol import exchange, messages, shares
+from ska.protocol.crypto import kem
+from ska.protocol.crypto import oqs as adapter
+from ska.protocol.crypto.secret import Secret
 from ska.protocol.scheme import SCHEMES
-from ska.protocol.secret import Secret
 from ska.protocol.shares import WrapKey
-from ska.server.cosmian import CosmianVault
 from ska.server.throwaway import probe_context
+from ska.server.vault.cosmian import CosmianVault
 from tests.components.deployment import assert_linked, run_ska
 
 FAMILIES = ("ML-KEM", "Kyber", "FrodoKEM", "Classic-McEliece", "BIKE", "HQC", "sntrup761")

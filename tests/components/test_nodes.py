@@ -8,11 +8,11 @@ from contextlib import closing, contextmanager
 import pytest
 
 from ska import Device
-from ska.device.transport import Transport
+from ska.device.transport.https import Https
 from ska.errors import Refused, Unavailable
 from ska.protocol.invite import Invite
 from tests.components.deployment import Deployment, assert_linked
-from tests.components.services import Postgres, wait_for
+from tests.harness.services import Postgres, wait_for
 
 ROUNDS = 4
 
@@ -68,14 +68,14 @@ def offers(site, device):
 
 def send_by(monkeypatch, site, invite, send):
     """Have `send(request, to)` carry each request, where `to(node, request)` reaches one node."""
-    exchange = Transport.exchange
+    exchange = Https.exchange
     ca = Invite.decode(invite.read_bytes()).ca.decode()
 
     def to(node, request):
-        with closing(Transport([site.urls[node]], ca, str(site.server.path / "probe.pem"))) as way:
+        with closing(Https([site.urls[node]], ca, str(site.server.path / "probe.pem"))) as way:
             return exchange(way, request, 60)
 
-    monkeypatch.setattr(Transport, "exchange", lambda _, request, patience: send(request, to))
+    monkeypatch.setattr(Https, "exchange", lambda _, request, patience: send(request, to))
 
 
 def test_devices_on_different_nodes_link(site):

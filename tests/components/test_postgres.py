@@ -6,13 +6,13 @@ from contextlib import closing
 import pytest
 
 from ska.errors import ConfigError
-from ska.server.database import StoreUnavailable
+from ska.server.store.database import StoreUnavailable
 from tests.components.deployment import run_ska
-from tests.components.services import free_port
+from tests.harness.services import free_port
 
 pytest.importorskip("psycopg", reason='psycopg is not installed: pip install ".[postgres]"')
 
-from ska.server.postgres import Postgres, read_url
+from ska.server.store.postgres import Postgres, read_url
 
 
 def init(folder, url):

@@ -7,7 +7,8 @@ import pytest
 
 from ska import Device
 from ska.errors import InputError, KeyUnavailable, Refused
-from ska.server import rotation, upkeep
+from ska.server import rotation
+from ska.server.service import upkeep
 from tests.components.deployment import Deployment, assert_linked
 
 

@@ -8,12 +8,13 @@ import pytest
 
 from ska.errors import ConfigError, ProtocolError
 from ska.protocol import shares
-from ska.protocol.secret import Secret
+from ska.protocol.crypto.secret import Secret
 from ska.protocol.shares import WrapKey
-from ska.server import vault as vaults
-from ska.server.cosmian import CosmianVault
-from ska.server.vault import EmbeddedVault, VaultUnavailable
-from tests.components.services import Cosmian
+from ska.server.vault import VaultUnavailable
+from ska.server.vault import embedded as vaults
+from ska.server.vault.cosmian import CosmianVault
+from ska.server.vault.embedded import EmbeddedVault
+from tests.harness.services import Cosmian
 
 KEMS = ("ML-KEM-768", "ML-KEM-1024", "X25519")
 TERMS = bytes(32)

@@ -3,9 +3,9 @@ import time
 import pytest
 
 from ska.device.refusals import NeverSent
-from ska.device.transport import Transport
+from ska.device.transport.https import Https
 from ska.server import Server
-from ska.server.service import Service
+from ska.server.service.answers import Service
 from ska.server.throwaway import throwaway
 from tests.core.support import World, configure
 
@@ -47,7 +47,7 @@ class InMemory(World):
 def world(tmp_path, monkeypatch):
     server = Server.init(tmp_path / "server", "https://127.0.0.1:1", allow_classic=True)
     world = InMemory(server, tmp_path)
-    monkeypatch.setattr(Transport, "exchange", lambda _, request, patience: world.carry(request))
+    monkeypatch.setattr(Https, "exchange", lambda _, request, patience: world.carry(request))
     real = time.time
     monkeypatch.setattr(time, "time", lambda: real() + world.offset + world.skew)
     yield world

@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 
 from ska.protocol.observer import Observer
-from ska.server.serving import serve
-from ska.server.store import Store
+from ska.server.http.supervisor import serve
+from ska.server.store.records import Store
 
 
 def arm(order):

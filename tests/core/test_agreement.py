@@ -8,12 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ska import Device, SkaError
-from ska.device import state
-from ska.device.home import Home
+from ska.device.home import state
+from ska.device.home.folder import Home
 from ska.errors import ConfigError, InputError, KeyUnavailable, Refused, Unavailable
 from ska.protocol import calls, tree
-from ska.server import Server, rotation, upkeep
-from ska.server.service import Service
+from ska.server import Server, rotation
+from ska.server.service import upkeep
+from ska.server.service.answers import Service
 from ska.server.vault import VaultUnavailable
 from tests.core.support import agree, contents
 

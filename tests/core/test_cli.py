@@ -16,9 +16,10 @@ import pytest
 import ska as package
 from ska import Device
 from ska.cli import COMMANDS
-from ska.device.transport import tls_context
+from ska.common.addresses import free_port
+from ska.device.transport.https import tls_context
 from ska.server import Server
-from ska.server.throwaway import ServerProcess, free_port, probe_context
+from ska.server.throwaway import ServerProcess, probe_context
 from tests.core.support import agree, configure, contents, refused, ska, ska_json
 
 

@@ -12,10 +12,11 @@ from contextlib import suppress
 import pytest
 
 from ska import Device
-from ska.device.transport import Transport
+from ska.common.addresses import free_port
+from ska.device.transport.https import Https
 from ska.errors import KeyUnavailable, StorageError, Unavailable
 from ska.server import Server
-from ska.server.throwaway import ServerProcess, free_port
+from ska.server.throwaway import ServerProcess
 from tests.core.support import World, agree, contents, fork
 
 
@@ -33,7 +34,7 @@ def die_at(step):
 
     for name in ("write", "fsync", "replace", "unlink"):
         setattr(os, name, fatal(getattr(os, name)))
-    Transport.exchange = fatal(Transport.exchange)
+    Https.exchange = fatal(Https.exchange)
 
 
 def killed(step, action):

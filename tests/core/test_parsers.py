@@ -13,8 +13,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from ska import Device, SkaError
-from ska.device import state
-from ska.device.home import Home
+from ska.device.home import state
+from ska.device.home.folder import Home
 from ska.errors import ConfigError, InputError, Malformed, StorageError
 from ska.protocol import calls, encoding, exchange, identity, invite, keyid, links, messages
 from ska.protocol.identity import Identity

@@ -9,13 +9,14 @@ import httpx
 import pytest
 
 from ska import Device
-from ska.device import state
-from ska.device.enrolment import read_invite
-from ska.device.home import Home
+from ska.common.addresses import free_port
+from ska.device import invites
+from ska.device.home import state
+from ska.device.home.folder import Home
 from ska.errors import AuthenticationFailed
 from ska.protocol.messages import PATH
 from ska.server import Server, directory
-from ska.server.throwaway import ServerProcess, free_port, probe_context
+from ska.server.throwaway import ServerProcess, probe_context
 from tests.core.support import Material, World, agree, flipped
 
 
@@ -76,7 +77,7 @@ def story(world, prefix, attempt=lambda action: action()):
         invite = world.invite(name)
         home = invite.with_suffix(".home")
         devices.append(attempt(lambda i=invite, h=home: Device.enroll(i, h, observer=material)))
-        secrets.append(read_invite(invite).secret)
+        secrets.append(invites.read(invite).secret)
     alice, bob = devices
     key = attempt(lambda: alice.session(bob.name))
     assert attempt(lambda: bob.collect(alice.name, key.id)).reveal() == key.reveal()

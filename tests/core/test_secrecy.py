@@ -11,22 +11,23 @@ from pathlib import Path
 import pytest
 
 from ska import Device
-from ska.device import state
-from ska.device.enrolment import read_invite
-from ska.device.home import Home
+from ska.device import invites
+from ska.device.home import state
+from ska.device.home.folder import Home
 from ska.errors import AuthenticationFailed, KeyUnavailable, Refused, SkaError, Unavailable
 from ska.protocol import calls, exchange, identity, keyid, labels, links, messages, tree
+from ska.protocol.crypto.secret import Secret
+from ska.protocol.crypto.symmetric import digest
 from ska.protocol.encoding import join, split
 from ska.protocol.identity import Identity
 from ska.protocol.messages import Kind
 from ska.protocol.observer import NOBODY
 from ska.protocol.scheme import SCHEMES, Cost
-from ska.protocol.secret import Secret
-from ska.protocol.symmetric import digest
-from ska.server import Server, wrap_keys
-from ska.server.database import StoreUnavailable
-from ska.server.operations import Operations
-from ska.server.store import Records
+from ska.server import Server
+from ska.server.service.operations import Operations
+from ska.server.store import wrap_keys
+from ska.server.store.database import StoreUnavailable
+from ska.server.store.records import Records
 from ska.server.vault import VaultUnavailable
 from tests.core.support import Material, agree, contents, flipped
 
@@ -38,7 +39,7 @@ class RecordedEnrolment:
 
     def __init__(self, world):
         path, material = world.invite("alice"), Material()
-        self.invite = read_invite(path)
+        self.invite = invites.read(path)
         self.key = Device.enroll(path, world.scratch / "alice", observer=material).session()
         request, answer = world.recording[0]
         mac_key = messages.invite_mac_key(self.invite.secret)
@@ -81,7 +82,7 @@ def test_p4_every_share_and_every_ephemeral_kem_is_needed(world):
 @pytest.mark.parametrize("change", [{"scheme": SCHEMES["quantum"]}, {"cost": Cost(1, 8, 1)}])
 def test_p4_even_the_invites_holder_cannot_lower_scheme_or_cost(world, change):
     path = world.invite("alice")
-    invite = read_invite(path)
+    invite = invites.read(path)
     terms = invite.terms._replace(**change)
     count = len(terms.scheme.wrap_kems)
     terms = terms._replace(wrap_key_ids=terms.wrap_key_ids[:count])
@@ -341,7 +342,7 @@ def test_p8_a_refusal_of_one_request_is_none_of_another(world):
 
 
 def test_p10_the_store_alone_holds_no_secret(world):
-    unused = read_invite(world.invite("carol"))
+    unused = invites.read(world.invite("carol"))
     material = Material()
     alice, _ = world.enrol("alice", material), world.enrol("bob")
     _, part = stored_offer(world, alice.session("bob"))
@@ -375,7 +376,7 @@ def test_p10_a_sealed_record_cannot_be_moved_to_another_row(world, pair):
 def test_p10_no_repr_or_pickle_holds_a_secret(world):
     path = world.invite("alice")
     alice = Device.enroll(path, world.scratch / "alice")
-    invite, key = read_invite(path), alice.session()
+    invite, key = invites.read(path), alice.session()
     own, chain = state.load(Home(alice.home))
     status = alice.status()
     with world.server.store.reading() as records, Home(alice.home).files() as files:

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from ska.errors import KeyUnavailable
 from ska.protocol import keyid, tree
+from ska.protocol.crypto.secret import Secret
 from ska.protocol.encoding import join
-from ska.protocol.secret import Secret
 from ska.protocol.tree import Link
 
 ROOT = bytes(range(32))

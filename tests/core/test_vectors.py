@@ -13,13 +13,14 @@ from ska.errors import (
     Refused,
     SkaError,
 )
-from ska.protocol import calls, exchange, identity, keyid, links, messages, shares, symmetric
+from ska.protocol import calls, exchange, identity, keyid, links, messages, shares
+from ska.protocol.crypto import symmetric
+from ska.protocol.crypto.secret import Secret
 from ska.protocol.encoding import join, split
 from ska.protocol.identity import Identity, PrivateIdentity
 from ska.protocol.invite import Invite
 from ska.protocol.observer import NOBODY
 from ska.protocol.scheme import Terms
-from ska.protocol.secret import Secret
 from ska.protocol.tree import Link
 from tests.core.support import Material
 from tests.vectors.make import as_hex

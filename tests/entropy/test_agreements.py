@@ -12,7 +12,7 @@ from entropy.report import score
 from entropy.sample import Sample
 from entropy.sp800_22.stream import Stream
 from ska import Device
-from ska.protocol import kem, signatures
+from ska.protocol.crypto import kem, signatures
 from ska.server.throwaway import throwaway
 from tests.entropy.support import entropy_report, seeded_keys
 

@@ -12,9 +12,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from ska import Device
+from ska.common.addresses import free_port
 from ska.errors import Unavailable
 from ska.server import Server
-from ska.server.throwaway import ServerProcess, free_port
+from ska.server.throwaway import ServerProcess
 from tests.core.support import agree, ska_json
 
 

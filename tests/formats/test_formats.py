@@ -10,12 +10,12 @@ import pytest
 
 from bench import cli as bench
 from ska import Device
-from ska.agent.consumers import Consumers
+from ska.agent.consumers.certificates import Consumers
 from ska.agent.folder import Folder
-from ska.device.transport import Transport
+from ska.device.transport.https import Https
 from ska.errors import KeyUnavailable, Refused
 from ska.server import Server, restore
-from ska.server.service import Service
+from ska.server.service.answers import Service
 from tests.core.support import agree
 
 
@@ -30,7 +30,7 @@ def stored(request, tmp_path, monkeypatch):
         with Server.open(folder / "server") as server:
             return Service(server).answer(message).body
 
-    monkeypatch.setattr(Transport, "exchange", exchange)
+    monkeypatch.setattr(Https, "exchange", exchange)
     return folder, expected
 
 

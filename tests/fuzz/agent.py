@@ -10,17 +10,18 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError, HttpRequestParser
 
 from ska import Device
-from ska.agent import config, etsi, service, skip
-from ska.agent.consumers import Consumers
+from ska.agent import config, service
+from ska.agent.consumers import etsi, skip
+from ska.agent.consumers.certificates import Consumers
+from ska.agent.consumers.keys import Keys
 from ska.agent.folder import Folder
-from ska.agent.keys import Keys
 from ska.agent.metrics import Metrics
-from ska.agent.wireguard import report, rotation, tool
-from ska.device.home import Home
+from ska.agent.outputs.wireguard import report, rotation, tool
+from ska.device.home.folder import Home
 from ska.errors import InputError
-from ska.protocol import kem
-from ska.protocol.secret import Secret
-from ska.protocol.symmetric import MAC_BYTES, mac
+from ska.protocol.crypto import kem
+from ska.protocol.crypto.secret import Secret
+from ska.protocol.crypto.symmetric import MAC_BYTES, mac
 from ska.protocol.tree import Link
 from tests.fuzz.lab import Case, Snapshot, away
 

@@ -20,7 +20,7 @@ from bench.net import Conditions
 from bench.results import Results
 from entropy.decode import decode
 from entropy.sample import InputError
-from ska.pki import Authority
+from ska.common.pki import Authority
 from ska_kit import figures, terminal
 from tests.fuzz.lab import Case, text
 

@@ -14,11 +14,11 @@ from unittest import mock
 import httpx
 
 from ska import Device
-from ska.device.transport import Transport
+from ska.device.transport.https import Https
 from ska.errors import SkaError
 from ska.server import Server
-from ska.server.service import Service
-from ska.server.throttle import Throttle
+from ska.server.service.answers import Service
+from ska.server.service.throttle import Throttle
 
 HANG_CPU_SECONDS = 10
 
@@ -53,7 +53,7 @@ class Lab(ExitStack):
         self.answer = self.serve
         """Turns a device's request into a body, or into a status and a body."""
         self.callback(signal.signal, signal.SIGPROF, signal.signal(signal.SIGPROF, _hang))
-        self.patch(Transport, "_send", lambda _, post, deadline: self._send(post))
+        self.patch(Https, "_send", lambda _, post, deadline: self._send(post))
         self.patch(socket.socket, "connect", _escape)
         self.patch(socket, "getaddrinfo", _escape)
         self.patch(os, "fsync", lambda _: None)

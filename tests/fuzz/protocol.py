@@ -8,18 +8,19 @@ from functools import partial
 from unittest import mock
 
 from ska import Device
-from ska.device import enrolment, peers, refusals, state
-from ska.device.home import Home
+from ska.device import enrolment, refusals, status
+from ska.device.home import state
+from ska.device.home.folder import Home
 from ska.errors import Refused, SkaError
 from ska.protocol import calls, exchange, identity, keyid, labels, links, messages, names
+from ska.protocol.crypto.secret import Secret
+from ska.protocol.crypto.signatures import SIGNATURES
+from ska.protocol.crypto.symmetric import DIGEST_BYTES, MAC_BYTES, digest, seal, unseal
 from ska.protocol.encoding import join, number, split
 from ska.protocol.invite import Invite
 from ska.protocol.messages import Header, Kind
 from ska.protocol.observer import NOBODY
-from ska.protocol.secret import Secret
-from ska.protocol.signatures import SIGNATURES
-from ska.protocol.symmetric import DIGEST_BYTES, MAC_BYTES, digest, seal, unseal
-from ska.server.store import Records
+from ska.server.store.records import Records
 from tests.fuzz.lab import Case, Snapshot, away, text
 
 
@@ -292,7 +293,7 @@ def typed(lab):
     return {
         "key id": Case(collect, [key_id.encode(), f"{{urn:uuid:{key_id}}}".encode()]),
         "fingerprint": Case(
-            lambda data: peers.read_fingerprint(text(data)), [fingerprint.encode()]
+            lambda data: status.read_fingerprint(text(data)), [fingerprint.encode()]
         ),
         "name": Case(name, [b" Alice.lab-1\n"]),
     }

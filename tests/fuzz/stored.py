@@ -7,17 +7,20 @@ from contextlib import suppress
 from functools import partial
 
 from ska import Device
-from ska.device import state
-from ska.device.home import DEVICE, Home
+from ska.common.pki import Authority
+from ska.device.home import state
+from ska.device.home.folder import DEVICE, Home
 from ska.errors import SkaError, Unavailable
-from ska.pki import Authority
-from ska.protocol import calls, kem, labels, messages, shares
+from ska.protocol import calls, labels, messages, shares
+from ska.protocol.crypto import kem
+from ska.protocol.crypto.secret import Secret
+from ska.protocol.crypto.symmetric import digest, mac, seal, unseal
 from ska.protocol.encoding import join, number, split
-from ska.protocol.secret import Secret
-from ska.protocol.symmetric import digest, mac, seal, unseal
-from ska.server import backup, config, directory, kmip, kms_config, postgres, vault
-from ska.server.cosmian import CosmianVault
-from ska.server.kmip import enum, field, structure
+from ska.server import backup, config, directory
+from ska.server.store import postgres
+from ska.server.vault import embedded, kmip, kms_config
+from ska.server.vault.cosmian import CosmianVault
+from ska.server.vault.kmip import enum, field, structure
 from tests.fuzz.lab import Case, Snapshot, away, text
 from tests.fuzz.protocol import conversation
 
@@ -124,8 +127,8 @@ def kmip_answers(lab):
 
 
 def vault_file(lab):
-    path = lab.write(vault.FILE, vault.EmbeddedVault.encode({}))
-    made, items = vault.EmbeddedVault(lab.scratch), []
+    path = lab.write(embedded.FILE, embedded.EmbeddedVault.encode({}))
+    made, items = embedded.EmbeddedVault(lab.scratch), []
     for name in ("ML-KEM-768", kem.X25519):
         handle, public = made.create_wrap_key(name)
         wrapped = shares.wrap(shares.WrapKey(name, public), Secret(bytes(32)), b"", 0)
@@ -133,11 +136,11 @@ def vault_file(lab):
 
     def read(data):
         path.write_bytes(data)
-        keys = vault.EmbeddedVault(lab.scratch)
+        keys = embedded.EmbeddedVault(lab.scratch)
         keys.unwrap(items)
         keys.destroy(keys.protect(Secret(bytes(32)))[0])
 
-    return {vault.FILE: Case(read, [path.read_bytes()])}
+    return {embedded.FILE: Case(read, [path.read_bytes()])}
 
 
 def backups(lab):

@@ -9,7 +9,7 @@ from operator import getitem
 
 import pytest
 
-from ska.device.home import to_text
+from ska.device.home.folder import to_text
 from ska.protocol.encoding import join, split
 from tests.fuzz import targets
 from tests.fuzz.lab import Lab

@@ -2,9 +2,9 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from ska.device.transport import Transport
-from ska.server.service import Service
-from tests.components.services import Cosmian, Postgres
+from ska.device.transport.https import Https
+from ska.server.service.answers import Service
+from tests.harness.services import Cosmian, Postgres
 from tests.operations.support import Site
 
 
@@ -41,7 +41,7 @@ def connect(monkeypatch):
 
     def to(site):
         service = Service(site.server)
-        monkeypatch.setattr(Transport, "exchange", lambda _, data, __: service.answer(data).body)
+        monkeypatch.setattr(Https, "exchange", lambda _, data, __: service.answer(data).body)
         return site
 
     return to

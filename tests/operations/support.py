@@ -8,8 +8,10 @@ import sys
 from contextlib import closing
 
 from ska import Device
-from ska.server import Server, backup, config, directory, restore, schema
-from ska.server.throwaway import ServerProcess, free_port
+from ska.common.addresses import free_port
+from ska.server import Server, backup, config, directory, restore
+from ska.server.store import schema
+from ska.server.throwaway import ServerProcess
 
 
 def configure(path, **settings):

@@ -6,8 +6,9 @@ import pytest
 
 from ska.errors import InputError, SkaError, StorageError
 from ska.protocol.encoding import join, split
-from ska.server import backup, restore, tables
-from ska.server.vault import EmbeddedVault
+from ska.server import backup, restore
+from ska.server.store import tables
+from ska.server.vault.embedded import EmbeddedVault
 from tests.operations.support import call
 
 MAGIC = b"SKA backup\n"

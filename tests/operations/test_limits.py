@@ -16,15 +16,17 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from ska.device.transport import Transport
+from ska.common.addresses import free_port
+from ska.device.transport.https import Https
 from ska.errors import Unavailable
 from ska.protocol import messages
+from ska.protocol.crypto.secret import Secret
 from ska.protocol.messages import Header, Kind
 from ska.protocol.scheme import Cost
-from ska.protocol.secret import Secret
-from ska.server import app, throttle, upkeep
-from ska.server.throwaway import SERVE, ServerProcess, free_port, probe_context
-from tests.components.services import wait_for
+from ska.server.http import handler
+from ska.server.service import throttle, upkeep
+from ska.server.throwaway import SERVE, ServerProcess, probe_context
+from tests.harness.services import wait_for
 from tests.operations.support import agree, call
 
 OTHER_ADDRESS = "127.0.0.2"
@@ -182,10 +184,10 @@ def test_low_limit_on_open_files_is_raised_or_heeded(make_site):
 
 
 def test_noisy_device_is_refused_and_others_are_served(make_site, monkeypatch):
-    site, sent, exchange = make_site(max_call_rate=10), [], Transport.exchange
+    site, sent, exchange = make_site(max_call_rate=10), [], Https.exchange
     with site.process(), tls_client(site) as client:
         noisy, quiet = site.enrol("noisy"), site.enrol("quiet")
-        monkeypatch.setattr(Transport, "exchange", lambda *a: sent.append(a[1]) or exchange(*a))
+        monkeypatch.setattr(Https, "exchange", lambda *a: sent.append(a[1]) or exchange(*a))
         call(noisy)
         repeat = client.build_request("POST", site.url + messages.PATH, content=sent[0])
         wait_for(lambda: client.send(repeat).status_code == 429, "the noisy device's refusal")
@@ -218,7 +220,7 @@ def test_full_lane_refuses_only_the_address_that_filled_it(make_site, postgres):
     with site.process(), ExitStack() as stack, ThreadPoolExecutor() as pool:
         alice = site.enrol("alice")
         crowd = [
-            stack.enter_context(tls(site, OTHER_ADDRESS)) for _ in range(app.CROWDED + surplus)
+            stack.enter_context(tls(site, OTHER_ADDRESS)) for _ in range(handler.CROWDED + surplus)
         ]
         with postgres.frozen():
             for connection in crowd:
@@ -231,7 +233,7 @@ def test_full_lane_refuses_only_the_address_that_filled_it(make_site, postgres):
             served = pool.submit(call, alice)
         served.result()
         statuses = sorted(until_closed(each).split()[1] for each in crowd)
-    assert statuses == [b"403"] * app.CROWDED + [b"429"] * surplus
+    assert statuses == [b"403"] * handler.CROWDED + [b"429"] * surplus
 
 
 def test_calls_go_on_while_enrolments_wait_for_the_vault(make_site, kms):
@@ -311,7 +313,7 @@ def test_stop_answers_what_is_under_way(make_site, monkeypatch, number):
             connection.sendall(request)
             return until_closed(connection).partition(b"\r\n\r\n")[2]
 
-    monkeypatch.setattr(Transport, "exchange", across_the_stop)
+    monkeypatch.setattr(Https, "exchange", across_the_stop)
     with site.process() as process, tls(site) as idle:
         [worker] = workers(process)
         assert site.enrol("alice").name == "alice"

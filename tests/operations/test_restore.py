@@ -14,9 +14,11 @@ from ska.errors import (
     SkaError,
     StorageError,
 )
-from ska.protocol.secret import Secret
-from ska.server import Server, backup, merging, restore, rotation, tables
-from tests.components.services import wait_for
+from ska.protocol.crypto.secret import Secret
+from ska.server import Server, backup, restore, rotation
+from ska.server.admin import merging
+from ska.server.store import tables
+from tests.harness.services import wait_for
 from tests.operations.support import agree, call, configure
 
 

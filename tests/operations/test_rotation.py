@@ -5,7 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ska.errors import SkaError, Unavailable
-from ska.server import Server, restore, rotation, tables, upkeep
+from ska.server import Server, restore, rotation
+from ska.server.service import upkeep
+from ska.server.store import tables
 from ska.server.vault import VaultUnavailable
 from tests.operations.support import agree, call
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.components.services import ROOT
+from tests.harness.services import ROOT
 from tests.soak.run import FOUNDERS, soak
 from tests.soak.world import World
 

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
 from ska.server import rotation
-from tests.components.services import wait_for
+from tests.harness.services import wait_for
 from tests.soak.faults import Faults
 from tests.soak.hand import Failed
 from tests.soak.load import LOCKOUTS, Ledger, Load

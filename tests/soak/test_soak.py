@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.components.services import ROOT
+from tests.harness.services import ROOT
 from tests.soak.__main__ import CANNOT_RUN
 from tests.soak.load import Ledger
 

@@ -16,10 +16,11 @@ import httpx
 import psutil
 
 from ska.agent.throwaway import AgentProcess
+from ska.common.addresses import free_port
 from ska.errors import SkaError
 from ska.server import Server
-from ska.server.throwaway import ServerProcess, free_port
-from tests.components.services import Cosmian, Postgres
+from ska.server.throwaway import ServerProcess
+from tests.harness.services import Cosmian, Postgres
 from tests.operations.support import configure
 from tests.soak.clock import Clock
 from tests.soak.hand import Failed, Hand, describe

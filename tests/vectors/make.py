@@ -3,13 +3,14 @@
 import json
 import os
 
-from ska.protocol import calls, exchange, identity, kem, keyid, links, messages, shares, symmetric
+from ska.protocol import calls, exchange, identity, keyid, links, messages, shares
+from ska.protocol.crypto import kem, symmetric
+from ska.protocol.crypto.secret import Secret
 from ska.protocol.encoding import join, split
 from ska.protocol.invite import Invite
 from ska.protocol.messages import Header, Kind
 from ska.protocol.observer import NOBODY
 from ska.protocol.scheme import SCHEMES, Cost, Terms
-from ska.protocol.secret import Secret
 from ska.protocol.tree import Link
 from tests.core.support import Material, flipped
 

@@ -1,0 +1,1 @@
+"""Handing keys to programs and routers that ask, by ETSI 014 and SKIP."""

@@ -1,0 +1,1 @@
+"""Installing keys where they are used."""

@@ -1,0 +1,108 @@
+"""The commands that keep a key server going: rotate, backup, restore and confirm."""
+
+import argparse
+import os
+import sys
+import time
+
+from ska.cli import options, output
+from ska.common import files
+from ska.server import Server
+
+
+def _advise(args: argparse.Namespace, *lines: str) -> None:
+    if not args.json:
+        print("", *lines, sep="\n")
+
+
+_NEW_KEYS = "The vault has new keys. Back it up now, and then the store."
+
+
+def rotate_options(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "The server goes on serving. Devices and open invites go on working."
+    options.add_dir_and_json(parser)
+
+
+def rotate(args: argparse.Namespace) -> None:
+    from ska.server import rotation
+
+    with Server.open(options.server_dir(args)) as server:
+        output.show(rotation.rotate(server)._asdict(), args.json)
+    _advise(args, _NEW_KEYS)
+
+
+def backup_options(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "A backup opens only with the vault, which you back up separately."
+    parser.add_argument(
+        "-o",
+        "--output",
+        metavar="FILE",
+        required=True,
+        type=options.path_or_stream,
+        help="the file to write; a folder, for a file named after the time; or - for a pipe",
+    )
+    options.add_dir_and_json(parser)
+
+
+def backup(args: argparse.Namespace) -> None:
+    from ska.server import backup
+
+    target = args.output
+    if target == options.STREAM and (args.json or sys.stdout.isatty()):
+        args.usage_error("-o - prints the backup and nothing else; pipe it, and give no --json")
+    with Server.open(options.server_dir(args)) as server:
+        if target == options.STREAM:
+            backup.write(server, sys.stdout.buffer)
+            return
+        if target.endswith(os.sep) or os.path.isdir(target):
+            files.make_directory(target)
+            target = os.path.join(target, time.strftime("ska-%Y%m%dT%H%M%SZ.backup", time.gmtime()))
+        output.show(backup.write(server, target)._asdict(), args.json)
+
+
+def restore_options(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "It keeps every revocation and newer chain that the store still holds, suspends the "
+        "devices that the store has lost, and voids open invites, offers and links to the server."
+    )
+    parser.add_argument("file", metavar="FILE", type=options.path, help="a file from `ska backup`")
+    parser.add_argument(
+        "--check", action="store_true", help="only check that the backup is whole and opens"
+    )
+    options.add_dir_and_json(parser)
+
+
+def restore(args: argparse.Namespace) -> None:
+    from ska.server import restore
+
+    path, file = options.server_dir(args), args.file
+    if args.check:
+        output.show(restore.check(path, file)._asdict(), args.json)
+        return
+    restored = restore.restore(path, file)
+    output.show(restored._asdict(), args.json)
+    _advise(args, _NEW_KEYS)
+    if restored.suspended:
+        _advise(
+            args,
+            "The store cannot tell what happened to the suspended devices since the backup.",
+            "`ska revoke NAME` each that was revoked or rekeyed since, then `ska confirm --all`.",
+        )
+
+
+def confirm_options(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "First revoke each device that was revoked or rekeyed since the backup."
+    parser.add_argument("names", metavar="NAME", nargs="*", help="a suspended device")
+    parser.add_argument("--all", action="store_true", help="every suspended device")
+    options.add_dir_and_json(parser)
+
+
+def confirm(args: argparse.Namespace) -> None:
+    from ska.server import restore
+
+    if args.all == bool(args.names):
+        args.usage_error("give either names or --all")
+    with Server.open(options.server_dir(args)) as server:
+        confirmed = restore.confirm(server, args.names or None)
+    rows = [{"name": name, "status": "active"} for name in confirmed]
+    output.show_all(rows, args.json, "No device is suspended.")

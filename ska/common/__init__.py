@@ -1,0 +1,1 @@
+"""What device, server and agent share."""

@@ -1,0 +1,197 @@
+"""A device's private directory.
+
+    state/tls.pem       the client certificate and its key
+    state/device.json   identity, chain, and the call or enrolment under way
+    state/NAME.links    the links with one peer, or with the server
+    state/NAME.pin      one peer's identity keys
+    state/journal       a change to several files, until all of them are replaced
+
+There are two locks, taken in this order. `calling` covers a whole exchange with the server.
+`files` is brief, so keys on live links never wait for the network.
+"""
+
+import hashlib
+import os
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import TypeVar
+
+from ska.common.clock import SYSTEM, Clock
+from ska.common.documents import Damaged, Json
+from ska.common.files import Locked, StrPath, failure
+from ska.device.home.links import NO_LINKS, Links
+from ska.device.home.migrations import FORMAT
+from ska.device.home.values import to_bytes, to_text
+from ska.errors import Malformed, StorageError
+from ska.protocol.names import SERVER, read_name
+
+DEVICE = "device.json"
+CREDENTIAL = "tls.pem"
+_JOURNAL = "journal"
+_LINKS = ".links"
+_PIN = ".pin"
+
+T = TypeVar("T")
+
+_ENROL_AGAIN = "have this device revoked, and enrol it again in a new home"
+
+
+def _journal_from_json(data: Json) -> Json:
+    # A name with a path in it would have a command run as root write outside the home.
+    changes = dict(data)
+    for name in changes:
+        read_name(os.path.splitext(name)[0].encode())
+        if name != DEVICE and not name.endswith((_LINKS, _PIN)):
+            raise Malformed
+    return changes
+
+
+def links_change(peer: str, links: Links) -> dict[str, Json]:
+    return {peer + _LINKS: links.to_json()}
+
+
+def pin_change(peer: str, identity: bytes) -> dict[str, Json]:
+    return {peer + _PIN: {"identity": to_text(identity)}}
+
+
+def credential_check(pem: bytes) -> str:
+    """OpenSSL reads that file itself, so `device.json` holds its checksum."""
+    return hashlib.sha256(pem).hexdigest()
+
+
+def _remedy(name: str) -> str:
+    if name in (DEVICE, _JOURNAL):
+        return _ENROL_AGAIN
+    peer = os.path.splitext(name)[0]
+    return f"run `ska peers --repin {peer} FINGERPRINT`, with the one from `ska status` on {peer}"
+
+
+class Files(Locked):
+    """The state of a home, under its lock. A change that a crash cut short is finished first."""
+
+    def __enter__(self) -> "Files":
+        try:
+            if self.has(_JOURNAL):
+                self._finish(self.load(_JOURNAL, _journal_from_json) or {})
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def load(self, name: str, decode: Callable[[Json], T]) -> T | None:
+        raw = self.read(name)
+        path = os.path.join(self.path, name)
+        return None if raw is None else FORMAT.decode(path, raw, decode, _remedy(name))
+
+    def damaged(self) -> list[str]:
+        """Say what is wrong with each peer's file that fails its checksum."""
+        problems = []
+        for name in self._of_peers():
+            if not FORMAT.is_current(name, self.read(name) or b""):
+                try:
+                    self.load(name, dict)
+                except Damaged as error:
+                    problems.append(str(error))
+        return problems
+
+    def migrate(self) -> None:
+        """Write each file in today's format. `device.json` goes last, to say that all is done."""
+        if (raw := self.read(DEVICE)) is None or FORMAT.is_current(DEVICE, raw):
+            return
+        own, changes = self.load(DEVICE, dict), {}
+        for name in self._of_peers():
+            with suppress(Damaged):
+                changes[name] = self.load(name, dict) or {}
+        self.write(changes)
+        check = {"credential_check": credential_check(self.read(CREDENTIAL) or b"")}
+        self.write({DEVICE: (own or {}) | check})
+
+    def _of_peers(self) -> list[str]:
+        names = (name for name in self.names() if name.endswith((_LINKS, _PIN)))
+        return sorted(name for name in names if name != SERVER + _LINKS)
+
+    def save(self, changes: Mapping[str, Json]) -> None:
+        """Replace the files, all or none."""
+        if len(changes) > 1:
+            self.write({_JOURNAL: dict(changes)})
+            self._finish(changes)
+        else:
+            self.write(changes)
+
+    def write(self, changes: Mapping[str, Json]) -> None:
+        """Replace the files. A crash may leave any of them as they were."""
+        self.replace({name: FORMAT.encode(name, data) for name, data in changes.items()})
+
+    def _finish(self, changes: Mapping[str, Json]) -> None:
+        self.write(changes)
+        self.remove(_JOURNAL)
+
+    def links(self, peer: str) -> Links:
+        try:
+            return self.load(peer + _LINKS, Links.from_json) or NO_LINKS
+        except Damaged:
+            if peer != SERVER:
+                raise
+            # That file held one outgoing link, which the next key request replaces.
+            return NO_LINKS
+
+    def live_links(self, peer: str, now: float) -> Links:
+        """Purge what has expired, durably, so that no clock can bring it back."""
+        links = self.links(peer)
+        live = links.without_expired(now)
+        if live is not links:
+            self.save(links_change(peer, live))
+        return live
+
+    def pin(self, peer: str) -> bytes | None:
+        return self.load(peer + _PIN, lambda data: to_bytes(data["identity"]))
+
+    def linked(self) -> list[str]:
+        return self._named(_LINKS)
+
+    def pinned(self) -> list[str]:
+        return self._named(_PIN)
+
+    def _named(self, suffix: str) -> list[str]:
+        return sorted(name.removesuffix(suffix) for name in self.names() if name.endswith(suffix))
+
+
+class Home:
+    def __init__(self, path: StrPath, clock: Clock = SYSTEM) -> None:
+        self.path = os.path.abspath(path)
+        self.clock = clock
+        self.state = os.path.join(self.path, "state")
+        self.credential = os.path.join(self.state, CREDENTIAL)
+
+    def files(self) -> Files:
+        return Files(self.state)
+
+    def calling(self, patience: float) -> Locked:
+        return Locked(self.path, patience)
+
+    def name(self) -> str:
+        """Return the name of the enrolled device, having migrated a home of an older format."""
+        try:
+            os.stat(self.state)
+        except (FileNotFoundError, NotADirectoryError):
+            found = None
+        except OSError as error:
+            raise failure("open", self.path, error) from None
+        else:
+            with self.files() as files:
+                files.migrate()
+                found = files.load(DEVICE, self._heading)
+        if found is None:
+            raise StorageError(
+                f"no device is enrolled in {self.path}; run `ska enroll INVITE`, or check --home"
+            )
+        name, enrolling = found
+        if enrolling:
+            raise StorageError(
+                f"the enrolment in {self.path} is unfinished; "
+                "run `ska enroll` again with the same invite"
+            )
+        return name
+
+    def _heading(self, data: Json) -> tuple[str, bool]:
+        return str(data["name"]), data["chain"] is None

@@ -1,0 +1,1 @@
+"""The primitives, each a thin layer over a library."""

@@ -1,0 +1,1 @@
+"""`ska serve`: the processes and listeners that carry requests to the service."""

@@ -1,0 +1,111 @@
+"""What one worker does with an HTTP request."""
+
+import asyncio
+import logging
+import time
+from functools import partial
+
+from aiohttp import web
+
+from ska.common.logs import log, logger
+from ska.errors import AuthenticationFailed, SkaError
+from ska.protocol import messages
+from ska.server.directory import Directory
+from ska.server.http.health import Health
+from ska.server.http.metrics import Tally
+from ska.server.http.queue import Queue
+from ska.server.service.answers import Answer, Request, Service
+from ska.server.service.throttle import Busy
+from ska.server.vault import VaultUnavailable
+
+CROWDED = 256
+
+
+class _Rejected(Exception):
+    """An answer that needs no key, and that the device therefore cannot trust."""
+
+    def __init__(self, status: int, reason: str) -> None:
+        self.status = status
+        self.reason = reason
+
+
+class Handler:
+    def __init__(self, directory: Directory, service: Service, tally: Tally) -> None:
+        self._directory = directory
+        self._service = service
+        self._tally = tally
+        self._health = Health(directory)
+        # Until a request is authenticated, only its address says whose it is.
+        self._by_address = Queue(crowded=CROWDED, share=16)
+        self._exchanges = Queue(crowded=0, share=4)
+        self._request_limit = 0
+
+    async def __call__(self, request: web.BaseRequest) -> web.Response:
+        started = time.perf_counter()
+        facts = {"client": request.remote or "", "operation": "other", "outcome": "ok"}
+        try:
+            response = await self._route(request, facts)
+        except Exception as error:
+            rejected = _rejection(error)
+            response = web.Response(status=rejected.status, text=f"{rejected.reason}\n")
+            response.force_close()
+            facts["outcome"] = rejected.reason
+        seconds, status = time.perf_counter() - started, response.status
+        self._tally.count(facts["operation"], facts["outcome"], seconds)
+        if facts["operation"] != "health" or status != 200:
+            log("request", logging.INFO, **facts, status=status, ms=round(seconds * 1000, 2))
+        return response
+
+    async def _route(self, request: web.BaseRequest, facts: dict[str, str]) -> web.Response:
+        if (request.method, request.path) == ("GET", "/health"):
+            response = await self._health.answer()
+            facts.update(operation="health", outcome="ok" if response.status == 200 else "failing")
+            return response
+        if (request.method, request.path) != ("POST", messages.PATH):
+            raise _Rejected(404, "not found")
+        message = await self._read(request, facts["client"])
+        answer = await self._by_address.run(facts["client"], partial(self._begin, message))
+        if isinstance(answer, Request):
+            answer = await self._exchanges.run(
+                answer.device.id, partial(self._service.serve, answer)
+            )
+        facts.update(device=answer.device, operation=answer.operation, outcome=answer.outcome)
+        return web.Response(body=answer.body)
+
+    def _begin(self, message: bytes) -> Answer | Request:
+        request = self._service.admit(message)
+        return request if request.is_slow else self._service.serve(request)
+
+    async def _read(self, request: web.BaseRequest, client: str) -> bytes:
+        if (length := request.content_length) is None:
+            raise _Rejected(411, "length required")
+        if length > self._request_limit:
+            # A larger scheme may have been enabled since the limit was last read.
+            self._request_limit = await self._by_address.run(client, self._read_limit)
+            if length > self._request_limit:
+                raise _Rejected(413, "too large")
+        if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
+            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        try:
+            async with asyncio.timeout(self._directory.config.client_timeout):
+                return await request.content.read()
+        except TimeoutError:
+            raise _Rejected(408, "too slow") from None
+
+    def _read_limit(self) -> int:
+        with self._directory.store.reading() as records:
+            return records.meta().request_limit
+
+
+def _rejection(error: Exception) -> _Rejected:
+    if isinstance(error, _Rejected):
+        return error
+    if isinstance(error, AuthenticationFailed):
+        return _Rejected(403, "refused")
+    if isinstance(error, Busy):
+        return _Rejected(429, "busy")
+    if isinstance(error, SkaError):
+        log(str(error), logging.ERROR)
+        return _Rejected(503, "vault" if isinstance(error, VaultUnavailable) else "store")
+    logger.exception("a request failed")
+    return _Rejected(500, "failed")

@@ -1,0 +1,1 @@
+"""Answering devices: bytes in, bytes out, with no sockets."""

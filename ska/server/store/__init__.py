@@ -1,0 +1,1 @@
+"""The server's records. All SQL is in this package."""

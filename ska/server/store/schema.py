@@ -1,0 +1,119 @@
+"""The store's tables, for both databases. Times are Unix seconds.
+
+`rows.py` says what the columns mean. A change here needs a step in `migrations.py`.
+"""
+
+import re
+from typing import NamedTuple
+
+from ska.errors import StorageError
+from ska.server.store.database import Cursor, Database
+
+FORMAT = 2
+
+_TABLES = """
+CREATE TABLE ska_meta (
+    format BIGINT NOT NULL,
+    deployment {blob} NOT NULL,
+    request_limit BIGINT NOT NULL,
+    tag {blob} NOT NULL
+);
+CREATE TABLE storage_keys (
+    generation BIGINT PRIMARY KEY,
+    handle TEXT NOT NULL,
+    protected {blob} NOT NULL,
+    retired BIGINT,
+    tag {blob} NOT NULL
+);
+CREATE TABLE wrap_keys (
+    id {blob} PRIMARY KEY,
+    kem TEXT NOT NULL,
+    handle TEXT NOT NULL,
+    retired BIGINT,
+    public {blob} NOT NULL,
+    tag {blob} NOT NULL
+);
+CREATE UNIQUE INDEX wrap_keys_current ON wrap_keys (kem) WHERE retired IS NULL;
+CREATE TABLE devices (
+    id {blob} PRIMARY KEY,
+    name TEXT NOT NULL,
+    status TEXT NOT NULL,
+    group_names TEXT NOT NULL,
+    terms {blob} NOT NULL,
+    invited BIGINT NOT NULL,
+    invite_expires BIGINT NOT NULL,
+    keyed BIGINT,
+    seen BIGINT,
+    counter BIGINT NOT NULL,
+    generation BIGINT NOT NULL,
+    secrets {blob} NOT NULL,
+    fingerprint {blob} NOT NULL,
+    last_request {blob} NOT NULL,
+    last_reply {blob} NOT NULL,
+    tag {blob} NOT NULL
+);
+CREATE UNIQUE INDEX devices_name ON devices (name) WHERE status <> 'revoked';
+CREATE INDEX devices_invited ON devices (invite_expires) WHERE status = 'invited';
+CREATE INDEX devices_suspended ON devices (name) WHERE status = 'suspended';
+CREATE TABLE identities (
+    device {blob} PRIMARY KEY,
+    identity {blob} NOT NULL,
+    tag {blob} NOT NULL
+);
+CREATE TABLE links (
+    issuer {blob} NOT NULL,
+    collector {blob} NOT NULL,
+    id BIGINT NOT NULL,
+    expires BIGINT NOT NULL,
+    generation BIGINT NOT NULL,
+    secrets {blob} NOT NULL,
+    tag {blob} NOT NULL,
+    PRIMARY KEY (issuer, collector, id)
+);
+CREATE INDEX links_expiry ON links (expires);
+CREATE TABLE audit (
+    id {serial},
+    at BIGINT NOT NULL,
+    event TEXT NOT NULL,
+    device TEXT NOT NULL,
+    detail TEXT NOT NULL,
+    hour BIGINT,
+    times BIGINT NOT NULL,
+    tag {blob} NOT NULL
+);
+CREATE UNIQUE INDEX audit_repeats ON audit (device, event, hour) WHERE hour IS NOT NULL
+"""
+INDEXES = tuple(re.findall(r"INDEX (\w+)", _TABLES))
+TABLES = tuple(re.findall(r"CREATE TABLE (\w+)", _TABLES))
+
+
+def create(database: Database, cursor: Cursor) -> None:
+    """Make each table and index that is missing."""
+    for statement in _TABLES.format_map(database.types).split(";"):
+        cursor.execute(re.sub("TABLE|INDEX", r"\g<0> IF NOT EXISTS", statement, count=1))
+
+
+def drop(database: Database) -> None:
+    with database.writing() as cursor:
+        for table in TABLES:
+            cursor.execute(f"DROP TABLE IF EXISTS {table}")
+
+
+class Heading(NamedTuple):
+    """What every format of the store begins with. No tag vouches for it yet."""
+
+    format: int
+    deployment: bytes
+
+
+def unverified_heading(database: Database) -> Heading | None:
+    """Return None for an empty database, or one that has lost this row."""
+    if not database.columns("ska_meta"):
+        return None
+    with database.reading() as cursor:
+        rows = cursor.query("SELECT format, deployment FROM ska_meta")
+    if len(rows) != 1 or not isinstance(found := rows[0][0], int) or found < 1:
+        return None
+    if found > FORMAT:
+        raise StorageError(f"the store has format {found} and this SKA reads {FORMAT}; update SKA")
+    return Heading(*rows[0])

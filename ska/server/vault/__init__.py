@@ -1,0 +1,38 @@
+"""The holder of the server's private wrap keys and of its storage keys."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from ska.errors import Unavailable
+from ska.protocol.crypto.secret import Secret
+
+
+class VaultUnavailable(Unavailable):
+    """The vault is away, refuses us, or failed a request."""
+
+
+class KeyLost(VaultUnavailable):
+    """The vault lacks a key, or holds it damaged. Waiting does not mend that."""
+
+
+class Vault(Protocol):
+    """Thread-safe and blocking. A handle names a key, and is no secret."""
+
+    def check(self, kem_name: str) -> None:
+        """Raise `ConfigError` unless keys of this KEM can be held. This needs no connection."""
+
+    def create_wrap_key(self, kem_name: str) -> tuple[str, bytes]:
+        """Return the handle and the raw public key."""
+
+    def unwrap(self, items: Sequence[tuple[str, str, bytes]]) -> tuple[list[Secret], Secret]:
+        """Open each (handle, KEM, `shares.vault_input`), and draw a fresh root key."""
+
+    def protect(self, storage_key: Secret) -> tuple[str, bytes]:
+        """Return a new handle, and what `release` needs besides. The store keeps both."""
+
+    def release(self, handle: str, protected: bytes) -> Secret: ...
+
+    def destroy(self, handle: str) -> None:
+        """Erase a key for good. One that is already gone is no error."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,126 @@
+"""The vault that is one private file in the server's directory.
+
+Each entry is a key and its digest, in base64, so damage to one shows and harms no other.
+"""
+
+import hmac
+import json
+import os
+import secrets
+from base64 import b64decode, b64encode
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ska.common import files
+from ska.errors import Malformed
+from ska.protocol import labels, shares
+from ska.protocol.crypto import kem
+from ska.protocol.crypto.secret import KEY_BYTES, Secret
+from ska.protocol.crypto.symmetric import DIGEST_BYTES, digest
+from ska.server.vault import KeyLost
+
+FILE = "vault.json"
+FORMAT = 2
+
+
+class EmbeddedVault:
+    def __init__(self, directory: Path) -> None:
+        self._path = directory / FILE
+        self._openers: dict[str, tuple[bytes, kem.Decapsulate]] = {}
+
+    def create(self) -> None:
+        files.create(self._path, _encode({}))
+
+    def upgrade(self) -> None:
+        """Write the file in today's format."""
+        self._change({})
+
+    def check(self, kem_name: str) -> None:
+        kem.find(kem_name)
+
+    def create_wrap_key(self, kem_name: str) -> tuple[str, bytes]:
+        private, public = kem.find(kem_name).generate(os.urandom)
+        return self._add(private), public
+
+    def unwrap(self, items: Sequence[tuple[str, str, bytes]]) -> tuple[list[Secret], Secret]:
+        entries = self._read()
+        opened = [self._opener(entries, handle, name)(data) for handle, name, data in items]
+        return opened, Secret(os.urandom(KEY_BYTES))
+
+    def protect(self, storage_key: Secret) -> tuple[str, bytes]:
+        return self._add(storage_key), b""
+
+    def release(self, handle: str, protected: bytes) -> Secret:
+        return self._key(self._read(), handle)
+
+    def destroy(self, handle: str) -> None:
+        self._change({handle: ""})
+        self._openers.pop(handle, None)
+
+    def close(self) -> None:
+        self._openers.clear()
+
+    def _opener(self, entries: Mapping[str, str], handle: str, kem_name: str) -> kem.Decapsulate:
+        entry, opener = self._openers.get(handle, (b"", None))
+        if not opener or not hmac.compare_digest(entry, entries.get(handle, "").encode()):
+            try:
+                opener = shares.opener(kem_name, self._key(entries, handle))
+            except Malformed:
+                # The fault is ours, so the device must not hear that its share is bad.
+                raise self._damaged() from None
+            self._openers[handle] = entries[handle].encode(), opener
+        return opener
+
+    def _key(self, entries: Mapping[str, str], handle: str) -> Secret:
+        if handle not in entries:
+            raise KeyLost(
+                f"{self._path} lacks a key that the store needs; "
+                "put back the vault file that belongs with this store"
+            )
+        with suppress(ValueError):
+            key = Secret(b64decode(entries[handle])[:-DIGEST_BYTES])
+            if hmac.compare_digest(_entry(handle, key).encode(), entries[handle].encode()):
+                return key
+        raise self._damaged()
+
+    def _damaged(self) -> KeyLost:
+        return KeyLost(f"a key in {self._path} is damaged; restore the file from its backup")
+
+    def _add(self, key: Secret) -> str:
+        handle = secrets.token_hex(8)
+        self._change({handle: _entry(handle, key)})
+        return handle
+
+    def _change(self, changes: Mapping[str, str]) -> None:
+        """An empty entry removes its key."""
+        with files.Locked(self._path.parent) as directory:
+            entries = {**self._read(), **changes}
+            directory.replace({FILE: _encode({at: text for at, text in entries.items() if text})})
+
+    def _read(self) -> dict[str, str]:
+        try:
+            data = json.loads(self._path.read_bytes())
+            entries = {handle: str(text) for handle, text in data["keys"].items()}
+            if data["format"] == 1:
+                return {at: _entry(at, Secret(b64decode(text))) for at, text in entries.items()}
+            if data["format"] != FORMAT:
+                raise KeyLost(
+                    f"{self._path} has format {data['format']!r} and this SKA reads {FORMAT}; "
+                    "update SKA"
+                )
+            return entries
+        except OSError as error:
+            problem = error.strerror
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            problem = "it is damaged"
+        raise KeyLost(f"cannot read {self._path}: {problem}; restore it from its backup")
+
+
+def _entry(handle: str, key: Secret) -> str:
+    check = digest(labels.VAULT_ENTRY, handle.encode(), key.reveal())
+    return b64encode(key.reveal() + check).decode()
+
+
+def _encode(entries: Mapping[str, str]) -> bytes:
+    return json.dumps({"format": FORMAT, "keys": entries}, indent=1).encode()
