@@ -1,7 +1,6 @@
 """The commands, as processes, against a real server."""
 
 import base64
-import json
 import os
 import socket
 import ssl
@@ -14,13 +13,16 @@ import httpx
 import pytest
 
 import ska as package
-from ska import Device
 from ska.cli import COMMANDS
 from ska.common.addresses import free_port
-from ska.device.transport.https import tls_context
+from ska.common.documents import Format
+from ska.device.transport.https import Https, tls_context
+from ska.protocol.invite import Invite
 from ska.server import Server
 from ska.server.throwaway import ServerProcess, probe_context
-from tests.core.support import agree, configure, contents, refused, ska, ska_json
+from tests.core.support import contents
+from tests.harness import agree, configure
+from tests.harness.commands import refused, ska, ska_json
 
 
 def test_the_whole_story_by_commands(tmp_path):
@@ -72,15 +74,11 @@ def test_the_demo_ends_with_one_key_at_both_devices():
     assert keys["alice"] == keys["bob"]
 
 
-def test_the_paper_profile_uses_its_cost_and_rsa(tmp_path):
-    url = f"https://127.0.0.1:{free_port()}"
-    ska_json("init", "--dir", tmp_path / "s", "--url", url, "--profile", "paper")
-    with Server.open(tmp_path / "s") as server, ServerProcess(server.path, url):
-        assert server.config.cost == (3, 65536, 4)
-        server.invite("alice", tmp_path / "invite")
-        key = Device.enroll(tmp_path / "invite", tmp_path / "home").session()
-        assert server.collect("alice", key.id).reveal() == key.reveal()
-    assert len((tmp_path / "home/state/tls.pem").read_text().split("END")[0]) > 1600
+def test_the_paper_profile_uses_its_cost_and_rsa(deploy):
+    site = deploy(nodes=1, profile="paper").start()
+    assert site.server.config.cost == (3, 65536, 4)
+    site.agree_with_server(alice := site.enrol())
+    assert len(Path(alice.home, "state/tls.pem").read_text().split("END")[0]) > 1600
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -111,24 +109,22 @@ def test_a_server_that_is_down_or_foreign_costs_no_invite(live, tmp_path):
     enroll = ("enroll", tmp_path / "invite", "--home", tmp_path / "home")
     assert "ska serve" in refused(*enroll)
     url = f"https://127.0.0.1:{port}"
-    with ServerProcess(live.server.path, url, "--listen", f"127.0.0.1:{port}", "--workers", "1"):
+    with ServerProcess(live.path, url, "--listen", f"127.0.0.1:{port}", "--workers", "1"):
         assert "wrong certificate" in refused(*enroll)
     with ServerProcess(other.path, url, "--workers", "1"):
         assert ska_json(*enroll)["name"] == "alice"
 
 
-def test_a_device_moves_to_the_next_url(tmp_path):
-    dead, url = (f"https://127.0.0.1:{free_port()}" for _ in range(2))
-    with Server.init(tmp_path / "s", [dead, url]) as server:
-        server.invite("alice", tmp_path / "invite")
-        with ServerProcess(server.path, url, "--listen", url.removeprefix("https://")):
-            assert Device.enroll(tmp_path / "invite", tmp_path / "home").name == "alice"
+def test_a_device_moves_to_the_next_url(deploy):
+    site = deploy(nodes=2)
+    site.nodes[1].start()
+    site.agree_with_server(site.enrol())
 
 
 def test_bad_input_gets_one_line(live, tmp_path):
-    server, home = ("--dir", live.server.path), ("--home", live.enrol("bad-input").home)
+    server, home = ("--dir", live.path), ("--home", live.enrol("bad-input").home)
     (tmp_path / "cut").write_bytes(live.invite("cut").read_bytes()[:-200])
-    before = contents(live.server.path).keys()
+    before = contents(live.path).keys()
     for cause, args in [
         ("damaged", ("enroll", tmp_path / "cut", "--home", tmp_path / "h")),
         ("No such file", ("enroll", tmp_path / "none", "--home", tmp_path / "h")),
@@ -146,34 +142,53 @@ def test_bad_input_gets_one_line(live, tmp_path):
         ("unknown", ("revoke", "ghost", *server)),
     ]:
         assert cause in refused(*args)
-    assert contents(live.server.path).keys() == before
+    assert contents(live.path).keys() == before
     assert [path.name for path in tmp_path.iterdir()] == ["cut"]
 
 
-def test_an_unknown_format_version_is_named(live, tmp_path):
-    home = live.enrol("future").home
-    path = Path(home, "state", "device.json")
-    path.write_text(json.dumps({"format": 2}))
-    assert "format 2" in refused("session", "--home", home)
-    with Server.init(tmp_path, "https://127.0.0.1:1") as server, server.store.writing() as records:
-        records.cursor.execute("UPDATE ska_meta SET format = 2")
-    assert "format 2" in refused("devices", "--dir", tmp_path)
-    configure(tmp_path, "colour = 1")
-    assert "'colour' is not a setting" in refused("serve", "--dir", tmp_path)
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"urls": ("https://127.0.0.1:1;",)}, "not a URL"),
+        ({"ca": b"no certificate"}, "cannot load the certificate"),
+    ],
+)
+def test_an_invite_that_the_transport_cannot_use_gets_one_line(site, change, cause):
+    path = site.invite()
+    path.write_bytes(Invite.decode(path.read_bytes())._replace(**change).encode())
+    assert cause in refused("enroll", path, "--home", site.file())
+
+
+@pytest.mark.parametrize(("url", "ca"), [("ht\x13ps://a", ""), ("https://127.0.0.1:1", "é")])
+def test_the_transport_names_a_url_or_ca_that_it_cannot_use(site, url, ca):
+    ca = ca or (site.path / "ca.pem").read_text()
+    with pytest.raises(package.SkaError, match=r"not a URL|cannot load"):
+        Https([url], ca, str(site.path / "probe.pem")).exchange(b"", 0)
+
+
+def test_an_unknown_format_version_is_named(site):
+    home = site.enrol().home
+    later = Format(dict.fromkeys(range(1, 99)))
+    Path(home, "state", "device.json").write_bytes(later.encode("device.json", {}))
+    assert "format 99" in refused("session", "--home", home)
+    site.execute("UPDATE ska_meta SET format = 99")
+    assert "format 99" in refused("devices", "--dir", site.path)
+    configure(site.path, colour=1)
+    assert "'colour' is not a setting" in refused("serve", "--dir", site.path)
 
 
 def test_the_door_needs_a_certificate_and_tls_1_3(live):
     url = live.server.config.urls[0] + "/health"
-    context = probe_context(live.server.path)
+    context = probe_context(live.path)
     assert httpx.get(url, verify=context, trust_env=False).json() == {"status": "ok"}
     context.maximum_version = ssl.TLSVersion.TLSv1_2
-    for weak in (context, ssl.create_default_context(cafile=live.server.path / "ca.pem")):
+    for weak in (context, ssl.create_default_context(cafile=live.path / "ca.pem")):
         with pytest.raises(httpx.TransportError):
             httpx.get(url, verify=weak, trust_env=False)
 
 
 def test_the_server_takes_a_devices_first_key_share(live):
-    path, address = live.server.path, live.server.config.listen
+    path, address = live.path, live.server.config.listen
     context = tls_context((path / "ca.pem").read_text(), str(path / "probe.pem"))
     sent = []
     context._msg_callback = lambda _, direction, version, content, kind, data: sent.append(kind)
@@ -183,7 +198,7 @@ def test_the_server_takes_a_devices_first_key_share(live):
 
 def test_an_oversized_request_is_refused_before_it_is_sent(live):
     host, port = live.server.config.listen
-    with probe_context(live.server.path).wrap_socket(
+    with probe_context(live.path).wrap_socket(
         socket.create_connection((host, port), timeout=15), server_hostname=host
     ) as connection:
         connection.sendall(

@@ -8,40 +8,15 @@ import shutil
 import signal
 import sys
 from contextlib import suppress
+from functools import partial
 
 import pytest
 
 from ska import Device
-from ska.common.addresses import free_port
-from ska.device.transport.https import Https
 from ska.errors import KeyUnavailable, StorageError, Unavailable
-from ska.server import Server
 from ska.server.throwaway import ServerProcess
-from tests.core.support import World, agree, contents, fork
-
-
-def die_at(step):
-    """Arrange `kill -9` just before this process's `step`-th act on disk or network."""
-    steps = itertools.count()
-
-    def fatal(function):
-        def wrapper(*args, **kwargs):
-            if next(steps) == step:
-                os.kill(os.getpid(), signal.SIGKILL)
-            return function(*args, **kwargs)
-
-        return wrapper
-
-    for name in ("write", "fsync", "replace", "unlink"):
-        setattr(os, name, fatal(getattr(os, name)))
-    Https.exchange = fatal(Https.exchange)
-
-
-def killed(step, action):
-    process = fork(lambda: (die_at(step), action()))
-    process.join()
-    assert process.exitcode in (0, -signal.SIGKILL)
-    return process.exitcode != 0
+from tests.core.support import contents, fork, killed
+from tests.harness import agree
 
 
 def test_p9_kill_at_any_point_of_an_enrolment_needs_no_new_invite(live):
@@ -149,31 +124,25 @@ def test_p2_a_home_restored_from_a_snapshot_issues_no_old_key(live):
     assert old.isdisjoint(key.reveal() for key in copy.sessions(None, 100))
 
 
-def test_p9_the_server_may_die_on_either_side_of_any_commit(tmp_path):
-    url = f"https://127.0.0.1:{free_port()}"
+def test_p9_the_server_may_die_on_either_side_of_any_commit(deploy):
+    site = deploy(nodes=1)
     command = [sys.executable, "-m", "tests.core.crashing_server"]
-    with (
-        Server.init(tmp_path / "server", url) as server,
-        ServerProcess(server.path, url, command=command) as process,
-    ):
-        world = World(server, tmp_path)
+    with ServerProcess(site.path, site.urls[0], command=command) as process:
 
         def survive(plan, action):
-            (server.path / "crash").write_text(plan)
+            (site.path / "crash").write_text(plan)
             with pytest.raises(Unavailable):
                 action()
-            assert (server.path / "crash").read_text() == ""
+            assert (site.path / "crash").read_text() == ""
             process.kill()
             process.start()
             return action()
 
-        bob = world.enrol("bob")
+        bob = site.enrol("bob")
         for moment in ("before", "after"):
-            invite = world.invite(moment)
-            alice = survive(moment, lambda: Device.enroll(invite, tmp_path / moment))  # noqa: B023
-            key = survive(f"{moment} {moment}", lambda: alice.session("bob"))  # noqa: B023
-            got = survive(moment, lambda: bob.collect(moment, key.id))  # noqa: B023
-            assert got.reveal() == key.reveal()
+            alice = survive(moment, partial(site.use, site.invite(moment), site.file()))
+            key = survive(f"{moment} {moment}", partial(alice.session, "bob"))
+            assert survive(moment, partial(bob.collect, moment, key.id)).reveal() == key.reveal()
             survive(f"{moment} {moment}", alice.rekey)
             agree(alice, bob)
-            world.agree_with_server(alice)
+            site.agree_with_server(alice)

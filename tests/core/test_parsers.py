@@ -13,16 +13,31 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from ska import Device, SkaError
+from ska.common.settings import convert
 from ska.device.home import state
 from ska.device.home.folder import Home
+from ska.device.home.migrations import FORMAT
 from ska.errors import ConfigError, InputError, Malformed, StorageError
-from ska.protocol import calls, encoding, exchange, identity, invite, keyid, links, messages
+from ska.protocol import (
+    calls,
+    encoding,
+    exchange,
+    identity,
+    invite,
+    keyid,
+    labels,
+    links,
+    messages,
+    operations,
+)
+from ska.protocol.crypto.symmetric import seal
 from ska.protocol.identity import Identity
 from ska.protocol.invite import Invite
+from ska.protocol.messages import Header, Kind
 from ska.protocol.observer import NOBODY
 from ska.protocol.scheme import Cost, Scheme, Terms
-from ska.server import Server, config
-from tests.core.support import agree
+from ska.server import config
+from tests.harness import Deployment, agree
 
 with_fixtures = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 EDITS = st.lists(
@@ -49,10 +64,8 @@ def edited(data, edits):
 
 @pytest.fixture(scope="module")
 def invite_file(tmp_path_factory):
-    scratch = tmp_path_factory.mktemp("parsers")
-    with Server.init(scratch / "server", "https://127.0.0.1:1") as server:
-        server.invite("alice", scratch / "invite")
-    return (scratch / "invite").read_bytes()
+    with Deployment(tmp_path_factory.mktemp("parsers")) as site:
+        return site.invite("alice").read_bytes()
 
 
 @pytest.fixture(scope="module")
@@ -87,19 +100,22 @@ def test_a_structure_has_exactly_one_encoding(structures, edits):
 
 @with_fixtures
 @given(
-    st.sampled_from([*calls.OPERATIONS, "", "other"]),
+    st.sampled_from([*operations.NAMES.values(), "", "other"]),
     st.binary(max_size=40)
     | st.lists(st.sampled_from([b"bob", b"", bytes(4), bytes(8), bytes(32)]), max_size=5).map(
         lambda parts: encoding.join(*parts)
     ),
 )
-def test_any_authentic_call_gets_a_sealed_reply(world, pair, operation, arguments):
-    with world.server.store.reading() as records:
-        record = records.named("alice")
-    request = calls.create_request(
-        record.chain, record.id, calls.Call(operation, arguments), os.urandom
-    )
-    reply = calls.consume_reply(record.chain, request, world.deliver(request))
+def test_any_authentic_call_gets_a_sealed_reply(site, pair, operation, arguments):
+    with site.directory.store.reading() as records:
+        record = records.devices.named("alice")
+        keys = records.devices.keys(record)
+    chain = calls.Chain(record.counter, keys.secret, keys.mac_key)
+    header = Header(Kind.REKEY if operation == "rekey" else Kind.CALL, record.id, chain.counter)
+    plaintext = encoding.join(operation.encode(), arguments)
+    sealed = seal(chain.key, labels.REQUEST, plaintext, header.encode(), os.urandom)
+    request = messages.create(chain.mac_key, header, sealed)
+    reply = calls.consume_reply(chain, request, site.wire.deliver(request))
     assert reply.status in {"ok", "malformed", "unknown peer", "unknown link", "identity", "terms"}
 
 
@@ -182,13 +198,13 @@ TEMPLATE = config.render(["https://ska.example.org"], config.PROFILES["paper"], 
 def test_a_configuration_survives_a_windows_editor_and_the_clipboard(tmp_path):
     text = TEMPLATE.replace("\n", " \r\n").replace(" =", "\u00a0=").replace('["', "[\u201c")
     (tmp_path / "ska.toml").write_bytes(text.encode("utf-8-sig"))
-    assert config.load(tmp_path) == config.parse(tomllib.loads(TEMPLATE), tmp_path)
+    assert config.load(tmp_path) == convert(tomllib.loads(TEMPLATE), config.Config, tmp_path)
 
 
-@given(st.sampled_from([*config.Config._fields, "urls", "argon2", "schemes", "format"]), JSON)
+@given(st.sampled_from(config.Config.__struct_encode_fields__), JSON)
 def test_any_value_of_a_setting_is_taken_or_named_as_a_mistake(key, value):
     with suppress(ConfigError, InputError):
-        settings = config.parse(tomllib.loads(TEMPLATE) | {key: value}, Path())
+        settings = convert(tomllib.loads(TEMPLATE) | {key: value}, config.Config, Path())
         assert settings.urls[0].startswith("https://")
 
 
@@ -207,7 +223,13 @@ def test_any_value_of_a_setting_is_taken_or_named_as_a_mistake(key, value):
             '[schemes.x]\nshares = ["X25519"]\nkems = ["X25519"]\nsignatures = ["Ed25519"]',
             "2 to",
         ),
-        ("", "[schemes.hybrid]", "built in"),
+        ("", "[schemes.x]", "shares of .schemes.x. is missing"),
+        (
+            "",
+            '[schemes.hybrid]\nshares = ["X25519", "X25519"]\nkems = ["X25519"]\n'
+            'signatures = ["Ed25519"]',
+            "built in",
+        ),
     ],
 )
 def test_a_mistake_in_the_configuration_is_named(tmp_path, top, bottom, cause):
@@ -218,14 +240,15 @@ def test_a_mistake_in_the_configuration_is_named(tmp_path, top, bottom, cause):
 
 @with_fixtures
 @given(st.sampled_from(["device.json", "bob.links", "bob.pin"]), st.integers(0, 20), JSON)
-def test_a_damaged_file_of_a_home_is_read_or_named(pair, name, member, value):
+def test_nonsense_under_a_right_checksum_is_read_or_named(pair, name, member, value):
     agree(*pair)
     home = Home(pair[0].home)
     path = Path(home.state, name)
     original = path.read_bytes()
     data = json.loads(original)
+    del data["check"]
     data[sorted(data)[member % len(data)]] = value
-    path.write_text(json.dumps(data))
+    path.write_bytes(FORMAT.encode(name, data))
     try:
         with suppress(StorageError):
             device = Device.open(home.path)

@@ -8,22 +8,22 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 import pytest
 
-from ska import Device
 from ska.common.addresses import free_port
 from ska.device import invites
 from ska.device.home import state
 from ska.device.home.folder import Home
 from ska.errors import AuthenticationFailed
 from ska.protocol.messages import PATH
-from ska.server import Server, directory
+from ska.server import directory
 from ska.server.throwaway import ServerProcess, probe_context
-from tests.core.support import Material, World, agree, flipped
+from tests.core.support import Material, flipped
+from tests.harness import Deployment, agree
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = self.rfile.read(int(self.headers["content-length"]))
-        if outcome := self.server.world.meddle(request):
+        if outcome := self.server.site.meddle(request):
             self.send_response(outcome[0])
             self.send_header("content-length", len(outcome[1]))
             self.end_headers()
@@ -33,7 +33,7 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
-class Relayed(World):
+class Relayed(Deployment):
     def forward(self, request):
         response = self.upstream.post(PATH, content=request)
         self.recording += [request, response.content]
@@ -42,26 +42,24 @@ class Relayed(World):
 
 @pytest.fixture(scope="module")
 def relay(tmp_path_factory):
-    scratch = tmp_path_factory.mktemp("relay")
-    listener = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     behind = f"127.0.0.1:{free_port()}"
     with (
-        listener,
-        Server.init(scratch / "server", f"https://127.0.0.1:{listener.server_port}") as server,
-        ServerProcess(server.path, f"https://{behind}", "--listen", behind) as process,
+        Relayed(tmp_path_factory.mktemp("relay"), nodes=1) as site,
+        ThreadingHTTPServer(site.server.config.listen, Handler) as listener,
+        ServerProcess(site.path, f"https://{behind}", "--listen", behind) as process,
         httpx.Client(
-            base_url=process.url, verify=probe_context(server.path), trust_env=False
+            base_url=process.url, verify=probe_context(site.path), trust_env=False
         ) as upstream,
     ):
-        credential = directory.open_authority(server.path).credential("relay", ["127.0.0.1"])
-        (scratch / "relay.pem").write_bytes(credential.reveal())
+        credential = directory.open_authority(site.path).credential("relay", ["127.0.0.1"])
+        (site.scratch / "relay.pem").write_bytes(credential.reveal())
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.load_cert_chain(scratch / "relay.pem")
+        context.load_cert_chain(site.scratch / "relay.pem")
         listener.socket = context.wrap_socket(listener.socket, server_side=True)
-        listener.world = world = Relayed(server, scratch)
-        world.upstream, world.log = upstream, process.log
+        listener.site = site
+        site.upstream, site.log = upstream, process.log
         threading.Thread(target=listener.serve_forever, daemon=True).start()
-        yield world
+        yield site
         listener.shutdown()
 
 
@@ -70,19 +68,19 @@ def _faithful(relay):
     relay.recording, relay.meddle = [], relay.forward
 
 
-def story(world, prefix, attempt=lambda action: action()):
+def story(site, prefix, attempt=lambda action: action()):
     """Send every kind of message once, and return each secret involved."""
     material, devices, secrets = Material(), [], []
     for name in (f"{prefix}-a", f"{prefix}-b"):
-        invite = world.invite(name)
+        invite = site.invite(name)
         home = invite.with_suffix(".home")
-        devices.append(attempt(lambda i=invite, h=home: Device.enroll(i, h, observer=material)))
+        devices.append(attempt(lambda i=invite, h=home: site.use(i, h, observer=material)))
         secrets.append(invites.read(invite).secret)
     alice, bob = devices
     key = attempt(lambda: alice.session(bob.name))
     assert attempt(lambda: bob.collect(alice.name, key.id)).reveal() == key.reveal()
     attempt(alice.rekey)
-    secrets += [key, world.agree_with_server(alice)]
+    secrets += [key, site.agree_with_server(alice)]
     for device in devices:
         secrets += state.load(Home(device.home))[1][1:]
     kinds = ("private key", "share", "combined secret", "derived key", "root key")

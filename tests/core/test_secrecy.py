@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 
-from ska import Device
 from ska.device import invites
 from ska.device.home import state
 from ska.device.home.folder import Home
@@ -25,11 +24,11 @@ from ska.protocol.observer import NOBODY
 from ska.protocol.scheme import SCHEMES, Cost
 from ska.server import Server
 from ska.server.service.operations import Operations
-from ska.server.store import wrap_keys
 from ska.server.store.database import StoreUnavailable
-from ska.server.store.records import Records
+from ska.server.store.devices import Devices
 from ska.server.vault import VaultUnavailable
-from tests.core.support import Material, agree, contents, flipped
+from tests.core.support import Material, contents, flipped
+from tests.harness import agree
 
 GUESS = Secret(bytes(32))
 
@@ -37,11 +36,11 @@ GUESS = Secret(bytes(32))
 class RecordedEnrolment:
     """An enrolment on the wire, and an attacker who knows chosen secrets behind it."""
 
-    def __init__(self, world):
-        path, material = world.invite("alice"), Material()
+    def __init__(self, site):
+        path, material = site.invite("alice"), Material()
         self.invite = invites.read(path)
-        self.key = Device.enroll(path, world.scratch / "alice", observer=material).session()
-        request, answer = world.recording[0]
+        self.key = site.use(path, site.scratch / "alice", observer=material).session()
+        request, answer = site.wire.recording[0]
         mac_key = messages.invite_mac_key(self.invite.secret)
         public, proposal = split(messages.verify(mac_key, request), 2)
         self.fingerprint = identity.fingerprint(public)
@@ -69,8 +68,8 @@ def wrong(secrets, *positions):
     return [Secret(os.urandom(len(s))) if at in positions else s for at, s in enumerate(secrets)]
 
 
-def test_p4_every_share_and_every_ephemeral_kem_is_needed(world):
-    seen = RecordedEnrolment(world)
+def test_p4_every_share_and_every_ephemeral_kem_is_needed(site):
+    seen = RecordedEnrolment(site)
     assert seen.broken_with(seen.shares, seen.ephemeral)
     for position in range(4):
         assert not seen.broken_with(wrong(seen.shares, position), seen.ephemeral)
@@ -80,27 +79,27 @@ def test_p4_every_share_and_every_ephemeral_kem_is_needed(world):
 
 
 @pytest.mark.parametrize("change", [{"scheme": SCHEMES["quantum"]}, {"cost": Cost(1, 8, 1)}])
-def test_p4_even_the_invites_holder_cannot_lower_scheme_or_cost(world, change):
-    path = world.invite("alice")
+def test_p4_even_the_invites_holder_cannot_lower_scheme_or_cost(site, change):
+    path = site.invite("alice")
     invite = invites.read(path)
     terms = invite.terms._replace(**change)
     count = len(terms.scheme.wrap_kems)
     terms = terms._replace(wrap_key_ids=terms.wrap_key_ids[:count])
-    lowered = world.scratch / "lowered"
+    lowered = site.scratch / "lowered"
     lowered.write_bytes(invite._replace(terms=terms, wrap_keys=invite.wrap_keys[:count]).encode())
     with pytest.raises(SkaError):
-        Device.enroll(lowered, world.scratch / "home")
-    assert world.server.devices()[0].status == "invited"
-    assert Device.enroll(path, world.scratch / "home").status().scheme == "hybrid"
+        site.use(lowered, site.scratch / "home")
+    assert site.server.devices()[0].status == "invited"
+    assert site.use(path, site.scratch / "home").status().scheme == "hybrid"
 
 
-def test_p5_the_invite_the_vault_and_a_recording_reveal_no_key(world):
-    seen = RecordedEnrolment(world)
+def test_p5_the_invite_the_vault_and_a_recording_reveal_no_key(site):
+    seen = RecordedEnrolment(site)
     terms = seen.invite.terms
-    with world.server.store.database.reading() as cursor:
-        handles = wrap_keys.handles(cursor, terms.wrap_key_ids)
+    with site.directory.store.reading() as records:
+        handles = records.wrap_keys.handles(terms.wrap_key_ids)
     inputs = seen.proposal.vault_inputs(terms.scheme)
-    opened, _ = world.server.vault.unwrap([(handles[kem], kem, data) for kem, data in inputs])
+    opened, _ = site.directory.vault.unwrap([(handles[kem], kem, data) for kem, data in inputs])
     stolen = exchange.combine_shares(
         terms.scheme, seen.proposal, opened, seen.fingerprint, seen.invite.secret
     )
@@ -108,12 +107,12 @@ def test_p5_the_invite_the_vault_and_a_recording_reveal_no_key(world):
         seen.proposal, seen.fingerprint, seen.invite.secret, seen.shares
     )
     assert not seen.broken_with(seen.shares, wrong(seen.ephemeral, 0, 1))
-    loot = haul(world.scratch / "alice")
+    loot = haul(site.scratch / "alice")
     assert not any(key.reveal() in blob for key in seen.ephemeral for blob in loot)
 
 
-def test_p5_not_even_a_vault_that_kept_the_root_key_reveals_one(world):
-    seen = RecordedEnrolment(world)
+def test_p5_not_even_a_vault_that_kept_the_root_key_reveals_one(site):
+    seen = RecordedEnrolment(site)
     ciphertexts, span, _ = split(seen.grant)
     combined = exchange._combine(seen.proposal, seen.fingerprint, seen.invite.secret, seen.shares)
     derived = exchange.stretch(combined, seen.invite.terms.cost, NOBODY)
@@ -171,22 +170,22 @@ def readable(secrets, recording):
 
 
 @pytest.mark.parametrize("victim", [0, 1])
-def test_p6_a_stolen_home_and_a_recording_yield_no_earlier_key(world, pair, victim):
+def test_p6_a_stolen_home_and_a_recording_yield_no_earlier_key(site, pair, victim):
     home = pair[victim].home
     at_first = candidates(haul(home))
     first = agree(*pair)
     before = candidates(haul(home))
     second = agree(*pair)
     assert yields(before, second)
-    assert readable(at_first, world.recording)
+    assert readable(at_first, site.wire.recording)
 
     loot = candidates(haul(home))
     assert not yields(loot, first)
     assert not yields(loot, second)
-    assert not readable(loot, world.recording)
+    assert not readable(loot, site.wire.recording)
 
 
-def test_p6_a_thief_cannot_fetch_a_collected_offer_again(world, pair):
+def test_p6_a_thief_cannot_fetch_a_collected_offer_again(site, pair):
     alice, bob = pair
     key = agree(alice, bob)
     Path(bob.home, "state", "alice.links").unlink()
@@ -194,16 +193,16 @@ def test_p6_a_thief_cannot_fetch_a_collected_offer_again(world, pair):
         bob.collect("alice", key.id)
 
 
-def stored_offer(world, key):
-    with world.server.store.reading() as records:
-        ends = records.named("alice").id, records.named("bob").id
-        return records.link((*ends, keyid.parse(key.id).link)).secrets
+def stored_offer(site, key):
+    with site.directory.store.reading() as records:
+        ends = records.devices.named("alice").id, records.devices.named("bob").id
+        return records.links.secrets(records.links.rows.get(*ends, keyid.parse(key.id).link))
 
 
-def test_p7_and_p4_the_server_needs_every_kem_key_of_the_collector(world, pair):
+def test_p7_and_p4_the_server_needs_every_kem_key_of_the_collector(site, pair):
     alice, bob = pair
     key = alice.session("bob")
-    signed, part = stored_offer(world, key)
+    signed, part = stored_offer(site, key)
     offer = links.unverified_offer(signed.reveal())
     own, _ = state.load(Home(bob.home))
     secrets = identity.decapsulate_with(
@@ -220,13 +219,15 @@ def test_p7_and_p4_the_server_needs_every_kem_key_of_the_collector(world, pair):
 
 
 @pytest.mark.parametrize("forgery", ["own keys", "first signature", "second signature", "replay"])
-def test_p7_after_pinning_the_server_cannot_pose_as_the_issuer(world, pair, monkeypatch, forgery):
+def test_p7_after_pinning_the_server_cannot_pose_as_the_issuer(site, pair, monkeypatch, forgery):
     alice, bob = pair
-    world.enrol("carol")
+    site.enrol("carol")
     agree(alice, bob)
     own, _ = state.load(Home(alice.home))
-    with world.server.store.reading() as records:
-        public = {name: records.identity(records.named(name).id) for name in ("alice", "bob")}
+    with site.directory.store.reading() as records:
+        public = {
+            name: records.devices.identity(records.devices.named(name)) for name in ("alice", "bob")
+        }
     theirs, their_public = identity.generate(own.terms.scheme, os.urandom, NOBODY)
     real = own.identity.signature_keys
     signer = {
@@ -253,135 +254,137 @@ def test_p7_after_pinning_the_server_cannot_pose_as_the_issuer(world, pair, monk
     agree(alice, bob)
 
 
-def test_p7_after_pinning_the_server_cannot_pose_as_the_collector(world, pair, monkeypatch):
+def test_p7_after_pinning_the_server_cannot_pose_as_the_collector(site, pair, monkeypatch):
     alice, bob = pair
     agree(alice, bob)
     _, impostor = identity.generate(SCHEMES["hybrid"], os.urandom, NOBODY)
     with monkeypatch.context() as patch:
-        patch.setattr(Records, "identity", lambda *_: impostor.encode())
+        patch.setattr(Devices, "identity", lambda *_: impostor.encode())
         alice.rekey()
         key = alice.session("bob")
     assert bob.collect("alice", key.id).reveal() == key.reveal()
 
 
-def test_p2_a_server_that_replays_an_offer_cannot_revive_its_link(world, pair, monkeypatch):
+def test_p2_a_server_that_replays_an_offer_cannot_revive_its_link(site, pair, monkeypatch):
     alice, bob = pair
     key = alice.session("bob")
-    signed, part = stored_offer(world, key)
-    with world.server.store.reading() as records:
-        result = join(records.identity(records.named("alice").id), signed.reveal(), part.reveal())
+    signed, part = stored_offer(site, key)
+    with site.directory.store.reading() as records:
+        result = join(
+            records.devices.identity(records.devices.named("alice")), signed.reveal(), part.reveal()
+        )
     bob.collect("alice", key.id)
-    world.offset = 3601
+    site.time.passed = 3601
     assert bob.peers()[0].incoming_links == 0
-    world.offset = 0
+    site.time.passed = 0
     monkeypatch.setattr(Operations, "_fetch", lambda *_: result)
     with pytest.raises(KeyUnavailable):
         bob.collect("alice", key.id)
 
 
-def test_p8_a_request_that_fails_authentication_changes_nothing(world):
+def test_p8_a_request_that_fails_authentication_changes_nothing(site):
     kinds = set()
 
     def tampering(request):
-        before = world.dump()
+        before = site.dump()
         positions = [*range(64), *range(64, len(request), 97), *range(-32, 0)]
         forged = [flipped(request, at) for at in positions] + [b"", request[:-1], request + b"0"]
         refusals = set()
         for each in forged:
             with pytest.raises(AuthenticationFailed) as refusal:
-                world.service.answer(each)
+                site.service.answer(each)
             refusals.add(str(refusal.value))
         assert len(refusals) == 1
-        assert world.dump() == before
+        assert site.dump() == before
         kinds.add(messages.unverified_header(request).kind)
-        return world.deliver(request)
+        return site.wire.deliver(request)
 
-    world.carry = tampering
-    alice, bob = world.enrol("alice"), world.enrol("bob")
+    site.wire.carry = tampering
+    alice, bob = site.enrol("alice"), site.enrol("bob")
     alice.rekey()
     agree(alice, bob)
     assert kinds == {Kind.ENROL, Kind.CALL, Kind.REKEY}
 
 
-def test_p8_the_mac_is_checked_before_any_vault_work(world, monkeypatch):
+def test_p8_the_mac_is_checked_before_any_vault_work(site, monkeypatch):
     used = []
-    monkeypatch.setattr(world.server.vault, "unwrap", used.append)
-    world.carry = lambda request: world.deliver(flipped(request, -1))
+    monkeypatch.setattr(site.directory.vault, "unwrap", used.append)
+    site.wire.carry = lambda request: site.wire.deliver(flipped(request, -1))
     with pytest.raises(AuthenticationFailed):
-        world.enrol("alice")
+        site.enrol("alice")
     assert used == []
 
 
-def test_p8_an_answer_that_fails_authentication_changes_nothing(world, pair):
+def test_p8_an_answer_that_fails_authentication_changes_nothing(site, pair):
     alice, bob = pair
     with pytest.raises(Refused):
         alice.session("nobody")
-    old_answer = world.recording[-1][1]
-    world.down = True
+    old_answer = site.wire.recording[-1][1]
+    site.wire.down = True
     with pytest.raises(Unavailable):
         alice.session("bob")
     before = contents(alice.home)
     forgeries = [lambda request: request, lambda request: old_answer]
-    forgeries += [lambda r, at=at: flipped(world.deliver(r), at) for at in (4, 28, 29, 99, -1)]
-    for world.carry in forgeries:
+    forgeries += [lambda r, at=at: flipped(site.wire.deliver(r), at) for at in (4, 28, 29, 99, -1)]
+    for site.wire.carry in forgeries:
         with pytest.raises(AuthenticationFailed):
             alice.session("bob")
         assert contents(alice.home) == before
-    world.carry = world.deliver
+    site.wire.carry = site.wire.deliver
     agree(alice, bob)
 
 
-def test_p8_a_refusal_of_one_request_is_none_of_another(world):
-    path = world.invite("alice")
-    world.offset = 30 * 86_400
+def test_p8_a_refusal_of_one_request_is_none_of_another(site):
+    path = site.invite("alice")
+    site.time.passed = 30 * 86_400
     with pytest.raises(Refused, match="expired"):
-        Device.enroll(path, world.scratch / "home")
-    world.carry = lambda request: world.recording[0][1]
+        site.use(path, site.scratch / "home")
+    site.wire.carry = lambda request: site.wire.recording[0][1]
     with pytest.raises(AuthenticationFailed):
-        Device.enroll(path, world.scratch / "home")
+        site.use(path, site.scratch / "home")
 
 
-def test_p10_the_store_alone_holds_no_secret(world):
-    unused = invites.read(world.invite("carol"))
+def test_p10_the_store_alone_holds_no_secret(site):
+    unused = invites.read(site.invite("carol"))
     material = Material()
-    alice, _ = world.enrol("alice", material), world.enrol("bob")
-    _, part = stored_offer(world, alice.session("bob"))
+    alice, _ = site.enrol("alice", observer=material), site.enrol("bob")
+    _, part = stored_offer(site, alice.session("bob"))
     _, chain = state.load(Home(alice.home))
     with Home(alice.home).files() as files:
         server_link = files.links("server").outgoing.nodes.reveal()[4:]
     secrets = [each.reveal() for each in (unused.secret, part, chain.key, chain.mac_key)]
     secrets += [server_link, *material.seen["root key"], *material.seen["share"]]
-    secrets += [blob for blob in haul(world.server.path) if len(blob) in (32, 64)]
-    store = b"".join(contents(world.server.path / "store").values())
+    secrets += [blob for blob in haul(site.path) if len(blob) in (32, 64)]
+    store = b"".join(contents(site.path / "store").values())
     assert b"carol" in store
     assert not any(secret in store for secret in secrets)
 
-    with Server.init(world.scratch / "thief", "https://127.0.0.1:1") as thief:
+    with Server.init(site.scratch / "thief", "https://127.0.0.1:1") as thief:
         pass
     shutil.rmtree(thief.path / "store")
-    shutil.copytree(world.server.path / "store", thief.path / "store")
+    shutil.copytree(site.path / "store", thief.path / "store")
+    # All but the vault.
+    for name in ("ca.key", "ca.pem"):
+        shutil.copy(site.path / name, thief.path)
     with Server.open(thief.path) as thief, pytest.raises(VaultUnavailable):
         thief.collect("alice", alice.session().id)
 
 
-def test_p10_a_sealed_record_cannot_be_moved_to_another_row(world, pair):
-    with world.server.store.database.writing() as cursor:
-        cursor.execute(
-            "UPDATE devices SET secrets = (SELECT secrets FROM devices WHERE name = 'alice')"
-        )
-    with pytest.raises(StoreUnavailable, match="moved"):
+def test_p10_a_sealed_record_cannot_be_moved_to_another_row(site, pair):
+    site.execute("UPDATE devices SET secrets = (SELECT secrets FROM devices WHERE name = 'alice')")
+    with pytest.raises(StoreUnavailable, match="record of bob is damaged"):
         pair[1].rekey()
 
 
-def test_p10_no_repr_or_pickle_holds_a_secret(world):
-    path = world.invite("alice")
-    alice = Device.enroll(path, world.scratch / "alice")
+def test_p10_no_repr_or_pickle_holds_a_secret(site):
+    path = site.invite("alice")
+    alice = site.use(path, site.scratch / "alice")
     invite, key = invites.read(path), alice.session()
     own, chain = state.load(Home(alice.home))
     status = alice.status()
-    with world.server.store.reading() as records, Home(alice.home).files() as files:
+    with site.directory.store.reading() as records, Home(alice.home).files() as files:
         held = files.links("server")
-        shown = repr((invite, key, own, alice, status, records.named("alice"), held))
+        shown = repr((invite, key, own, alice, status, records.devices.named("alice"), held))
     secrets = (invite.secret, invite.credential, key, chain.key, chain.mac_key, held.outgoing.nodes)
     for secret in (*secrets, *own.identity.kem_keys, *own.identity.signature_keys):
         raw = secret.reveal()

@@ -13,7 +13,7 @@ from ska.errors import (
     Refused,
     SkaError,
 )
-from ska.protocol import calls, exchange, identity, keyid, links, messages, shares
+from ska.protocol import calls, exchange, identity, keyid, links, messages, operations, shares
 from ska.protocol.crypto import symmetric
 from ska.protocol.crypto.secret import Secret
 from ska.protocol.encoding import join, split
@@ -88,7 +88,9 @@ def call(v):
     reply = calls.consume_reply(chain, request, raw(v["reply"]))
     link = links.server_link(chain.key, links.Span.decode(reply.result))
     keys = {"link_key": link_key(link), "next_chain_key": chain.step().key}
-    return asked._asdict() | reply._asdict() | keys | {"rekey_authority": chain.rekey_authority}
+    said = {"operation": operations.name(asked), "arguments": asked.encode()}
+    said |= {"status": reply.status, "link_lifetime": reply.link_lifetime, "result": reply.result}
+    return said | keys | {"rekey_authority": chain.rekey_authority}
 
 
 def link(v):
@@ -146,4 +148,5 @@ def test_a_negative_vector_fails_as_it_says(run, case):
     with pytest.raises(SkaError) as failure:
         run(case)
     error = failure.value
-    assert (error.reason if isinstance(error, Refused) else FAILURES[type(error)]) == case["error"]
+    names = [name for kind, name in FAILURES.items() if isinstance(error, kind)]
+    assert ([error.reason] if isinstance(error, Refused) else names) == [case["error"]]

@@ -9,7 +9,6 @@ from unittest import mock
 from aiohttp import web
 from aiohttp.http import HttpProcessingError, HttpRequestParser
 
-from ska import Device
 from ska.agent import config, service
 from ska.agent.consumers import etsi, skip
 from ska.agent.consumers.certificates import Consumers
@@ -92,7 +91,7 @@ def requests(lab):
     alice.collect("bob", first)
     alice.session("bob")
     snapshot = Snapshot(Home(alice.home).state)
-    keys = Keys(Device.open(alice.home, timeout=0), Metrics())
+    keys = Keys(lab.open(alice.home), Metrics())
     loop = lab.enter_context(asyncio.Runner()).get_loop()
     connection = mock.Mock()
     lab.answer = away

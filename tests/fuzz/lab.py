@@ -11,14 +11,10 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 from unittest import mock
 
-import httpx
-
 from ska import Device
-from ska.device.transport.https import Https
+from ska.device.refusals import NeverSent
 from ska.errors import SkaError
-from ska.server import Server
-from ska.server.service.answers import Service
-from ska.server.service.throttle import Throttle
+from tests.harness import Deployment
 
 HANG_CPU_SECONDS = 10
 
@@ -51,9 +47,8 @@ class Lab(ExitStack):
         super().__init__()
         self.scratch = Path(self.enter_context(TemporaryDirectory(prefix="ska-fuzz-")))
         self.answer = self.serve
-        """Turns a device's request into a body, or into a status and a body."""
+        """Turns a device's request into the answer."""
         self.callback(signal.signal, signal.SIGPROF, signal.signal(signal.SIGPROF, _hang))
-        self.patch(Https, "_send", lambda _, post, deadline: self._send(post))
         self.patch(socket.socket, "connect", _escape)
         self.patch(socket, "getaddrinfo", _escape)
         self.patch(os, "fsync", lambda _: None)
@@ -63,35 +58,28 @@ class Lab(ExitStack):
         self.enter_context(mock.patch.object(owner, name, value))
 
     @cached_property
-    def server(self):
-        return self.enter_context(Server.init(self.scratch / "server", "https://127.0.0.1:1"))
-
-    @cached_property
-    def service(self):
-        service = Service(self.server)
-        service.throttle = Throttle(10**9)
-        return service
+    def site(self):
+        site = self.enter_context(Deployment(self.scratch, max_call_rate=1_000_000))
+        site.wire.carry = lambda request: self.answer(request)
+        return site
 
     @cached_property
     def pair(self):
-        return self.enrol("alice"), self.enrol("bob")
+        return self.site.enrol("alice"), self.site.enrol("bob")
 
-    def invite(self, name):
-        return Path(self.server.invite(name, self.scratch / f"{name}.invite").file)
+    def open(self, home):
+        """Unlike the deployment's own, these two keep nothing, however often they run."""
+        return Device.open(home, transport=self.site.wire)
 
-    def enrol(self, name):
-        return Device.enroll(self.invite(name), self.scratch / name, timeout=0)
+    def enrol(self, invite, home):
+        return Device.enroll(invite, home, transport=self.site.wire)
 
     def serve(self, request):
-        return self.service.answer(request).body
+        return self.site.service.answer(request).body
 
     def write(self, name, data):
         (path := self.scratch / name).write_bytes(data)
         return path
-
-    def _send(self, post):
-        answer = self.answer(post.content)
-        return answer if isinstance(answer, tuple) else (200, answer)
 
 
 class Snapshot:
@@ -112,7 +100,7 @@ class Snapshot:
 
 
 def away(_request):
-    raise httpx.ConnectError("the server is away")
+    raise NeverSent("the server is away")
 
 
 def text(data):

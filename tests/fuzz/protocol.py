@@ -7,12 +7,21 @@ from contextlib import suppress
 from functools import partial
 from unittest import mock
 
-from ska import Device
 from ska.device import enrolment, refusals, status
 from ska.device.home import state
 from ska.device.home.folder import Home
 from ska.errors import Refused, SkaError
-from ska.protocol import calls, exchange, identity, keyid, labels, links, messages, names
+from ska.protocol import (
+    calls,
+    exchange,
+    identity,
+    keyid,
+    labels,
+    links,
+    messages,
+    names,
+    operations,
+)
 from ska.protocol.crypto.secret import Secret
 from ska.protocol.crypto.signatures import SIGNATURES
 from ska.protocol.crypto.symmetric import DIGEST_BYTES, MAC_BYTES, digest, seal, unseal
@@ -20,12 +29,12 @@ from ska.protocol.encoding import join, number, split
 from ska.protocol.invite import Invite
 from ska.protocol.messages import Header, Kind
 from ska.protocol.observer import NOBODY
-from ska.server.store.records import Records
+from ska.server.store.tables import Rows
 from tests.fuzz.lab import Case, Snapshot, away, text
 
 
 def structures(lab):
-    given = Invite.decode(lab.invite("alice").read_bytes())
+    given = Invite.decode(lab.site.invite("alice").read_bytes())
     terms = given.terms
     own, public = identity.generate(terms.scheme, os.urandom, NOBODY)
     _, signed = links.create_offer(terms, own, "bob", public, links.Span(1, 2, 3))
@@ -73,10 +82,16 @@ def envelopes(lab):
     }
 
 
+def _never_spend(lab):
+    """The server writes nothing, so one invite serves for every input."""
+    lab.patch(Rows, "replace", lambda *_: None)
+    lab.patch(Rows, "add", lambda *_: 1)
+
+
 def enrolments(lab):
-    given = Invite.decode(lab.invite("alice").read_bytes())
+    given = Invite.decode(lab.site.invite("alice").read_bytes())
     key = messages.invite_mac_key(given.secret)
-    lab.patch(Records, "spend_invite", lambda *_: None)
+    _never_spend(lab)
 
     def read(body):
         request = messages.create(key, Header(Kind.ENROL, given.terms.device_id, 0), body)
@@ -87,9 +102,9 @@ def enrolments(lab):
 
 
 def grants(lab):
-    invite, home = lab.invite("alice"), lab.scratch / "alice"
+    invite, home = lab.site.invite("alice"), lab.scratch / "alice"
     key = messages.invite_mac_key(Invite.decode(invite.read_bytes()).secret)
-    lab.patch(Records, "spend_invite", lambda *_: None)
+    _never_spend(lab)
     waiting = []
 
     def record(request):
@@ -98,7 +113,7 @@ def grants(lab):
         return answer
 
     lab.answer = record
-    Device.enroll(invite, home)
+    lab.enrol(invite, home)
     snapshot, grant = waiting
 
     def enrol(answer):
@@ -108,7 +123,7 @@ def grants(lab):
 
         snapshot.restore()
         lab.answer = once
-        device = Device.enroll(invite, home, timeout=0)
+        device = lab.enrol(invite, home)
         device.status()
         device.session()
 
@@ -152,7 +167,7 @@ def conversation(lab):
         alice._caller().open_link(names.SERVER)
     alice.rekey()
     lab.answer = lab.serve
-    assert found.keys() == set(calls.OPERATIONS)
+    assert found.keys() == set(operations.NAMES.values())
     return found, key_id
 
 
@@ -163,29 +178,31 @@ def requests(lab):
     bob.rekey()
     link = keyid.parse(bob.session("alice").id).link.to_bytes(links.LINK_ID_BYTES)
     own, _ = state.load(Home(alice.home))
-    theirs = identity.Identity.decode(split(found[calls.LOOKUP][1])[2])
+    theirs = identity.Identity.decode(split(found["lookup"][1])[2])
     span = links.Span.starting(time.time(), own.link_lifetime, os.urandom)
     fresh = {
-        calls.FETCH: join(b"bob", link, theirs.fingerprint, number(span.created)),
-        calls.OFFER: links.create_offer(own.terms, own.identity, "bob", theirs, span)[1],
+        "fetch": join(b"bob", link, theirs.fingerprint, number(span.created)),
+        "offer": links.create_offer(own.terms, own.identity, "bob", theirs, span)[1],
     }
 
     def read(kind, plaintext):
-        with lab.server.store.reading() as records:
-            record = records.named("alice")
-        chain, header = record.chain, Header(kind, record.id, record.counter)
+        with lab.site.directory.store.reading() as records:
+            record = records.devices.named("alice")
+            keys = records.devices.keys(record)
+        chain = calls.Chain(record.counter, keys.secret, keys.mac_key)
+        header = Header(kind, record.id, record.counter)
         sealed = seal(chain.key, labels.REQUEST, plaintext, header.encode(), os.urandom)
         request = messages.create(chain.mac_key, header, sealed)
         try:
             reply = calls.consume_reply(chain, request, lab.serve(request))
         except SkaError as error:
             raise AssertionError("an authentic call got no reply") from error
-        if reply.status != calls.OK:
-            raise Refused(reply.status)
+        if reply.reason:
+            raise Refused(reply.reason)
 
     return {
         name: Case(
-            partial(read, Kind.REKEY if name == calls.REKEY else Kind.CALL),
+            partial(read, Kind.REKEY if name == "rekey" else Kind.CALL),
             [join(name.encode(), fresh[name]) if name in fresh else plaintext],
         )
         for name, (plaintext, _, _) in found.items()
@@ -207,22 +224,22 @@ def replies(lab):
     def read(name, snapshot, plaintext):
         snapshot.restore()
         own, _ = state.load(home)
-        device = Device.open(home.path, timeout=0)
+        device = lab.open(home.path)
         caller = device._caller()
         lab.answer = partial(sealed, plaintext)
         if isinstance(outcome := caller._settle(own.pending), SkaError):
             raise outcome
         device.status()
         device.peers()
-        if name == calls.FETCH:
+        if name == "fetch":
             device.collect("bob", key_id)
-        elif name in (calls.LOOKUP, calls.WRAP_KEYS):
+        elif name in ("lookup", "wrap keys"):
             # These two results are read by what asked for them, which then makes its next call.
             lab.answer = partial(sealed, plaintext)
             with suppress(refusals.NeverSent):
-                device.session("bob") if name == calls.LOOKUP else device.rekey()
+                device.session("bob") if name == "lookup" else device.rekey()
         else:
-            device.session("bob" if name == calls.OFFER else None)
+            device.session("bob" if name == "offer" else None)
 
     return {
         name: Case(partial(read, name, snapshot), [reply])
@@ -232,7 +249,7 @@ def replies(lab):
 
 def offers(lab):
     """What a pinned peer can sign."""
-    terms, now = Invite.decode(lab.invite("alice").read_bytes()).terms, time.time()
+    terms, now = Invite.decode(lab.site.invite("alice").read_bytes()).terms, time.time()
     own, public = identity.generate(terms.scheme, os.urandom, NOBODY)
     _, signed = links.create_offer(terms, own, "bob", public, links.Span(1, int(now), int(now) + 9))
     signers = list(zip(terms.scheme.signatures, own.signature_keys, strict=True))
@@ -250,7 +267,7 @@ def offers(lab):
 
 
 def invites(lab):
-    file = lab.invite("alice").read_bytes()
+    file = lab.site.invite("alice").read_bytes()
     payload = base64.b64decode(b"".join(file.splitlines()[2:-1]) + b"==")[:-DIGEST_BYTES]
     key = messages.invite_mac_key(Invite.decode(file).secret)
     # A refusal shows that the request was sent, and spares the costly steps after it.
@@ -261,7 +278,7 @@ def invites(lab):
         armoured = base64.b64encode(body + digest(labels.INVITE_CHECKSUM, body)).rstrip(b"=")
         path = lab.write("invite", b"BEGIN SKA INVITE\n%s\nEND SKA INVITE" % armoured)
         try:
-            Device.enroll(path, lab.scratch / "home", timeout=0)
+            lab.enrol(path, lab.scratch / "home")
         except Refused as refusal:
             if refusal.reason != "suspended":
                 raise

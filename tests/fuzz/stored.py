@@ -5,18 +5,24 @@ import json
 import os
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
-from ska import Device
+from msgspec.structs import astuple
+
+from ska.common import addresses, documents
 from ska.common.pki import Authority
+from ska.common.settings import load
 from ska.device.home import state
 from ska.device.home.folder import DEVICE, Home
+from ska.device.home.migrations import FORMAT
 from ska.errors import SkaError, Unavailable
-from ska.protocol import calls, labels, messages, shares
+from ska.protocol import labels, messages, shares
 from ska.protocol.crypto import kem
 from ska.protocol.crypto.secret import Secret
 from ska.protocol.crypto.symmetric import digest, mac, seal, unseal
 from ska.protocol.encoding import join, number, split
 from ska.server import backup, config, directory
+from ska.server.admin import backup_file
 from ska.server.store import postgres
 from ska.server.vault import embedded, kmip, kms_config
 from ska.server.vault.cosmian import CosmianVault
@@ -53,8 +59,8 @@ def server_config(lab):
     own = "\n".join(line.removeprefix("# ") for line in bare if "kms" not in line)
     return {
         "ska.toml": Case(read, [file.encode(), own.encode()]),
-        "url": Case(lambda data: config.read_url(text(data)), [b"https://a.example:8443/"]),
-        "address": Case(lambda data: config.read_address(text(data)), [b"[::1]:8443"]),
+        "url": Case(lambda data: addresses.read_url(text(data)), [b"https://a.example:8443/"]),
+        "address": Case(lambda data: addresses.read_address(text(data)), [b"[::1]:8443"]),
         "database": Case(lambda data: postgres.read_url(text(data)), [_DATABASE.encode()]),
     }
 
@@ -74,9 +80,10 @@ def kms_file(lab):
     def read(data):
         snapshot.restore({"kms.toml": data})
         path = lab.scratch / "kms.toml"
-        named = kms_config._parse(config.read_toml(path), lab.scratch)
+        named = load(path, kms_config.KmsConfig)
         # Without a CA of its own the system's are read, which is slow.
-        if named.ca and all(each.parent == lab.scratch for each in named[2:] if each):
+        paths = [each for each in astuple(named) if isinstance(each, Path)]
+        if named.ca and all(each.parent == lab.scratch for each in paths):
             kms_config.load(path)
 
     def credential(name, use, data):
@@ -127,8 +134,8 @@ def kmip_answers(lab):
 
 
 def vault_file(lab):
-    path = lab.write(embedded.FILE, embedded.EmbeddedVault.encode({}))
-    made, items = embedded.EmbeddedVault(lab.scratch), []
+    path, made, items = lab.scratch / embedded.FILE, embedded.EmbeddedVault(lab.scratch), []
+    made.create()
     for name in ("ML-KEM-768", kem.X25519):
         handle, public = made.create_wrap_key(name)
         wrapped = shares.wrap(shares.WrapKey(name, public), Secret(bytes(32)), b"", 0)
@@ -144,16 +151,18 @@ def vault_file(lab):
 
 
 def backups(lab):
-    lab.enrol("alice")
-    server = lab.server
-    backup.write(server, lab.scratch / "backup")
+    lab.site.enrol("alice")
+    server = lab.site.directory
+    backup.write(lab.site.server, lab.scratch / "backup")
     file = (lab.scratch / "backup").read_bytes()
     magic = file[: file.index(b"\n") + 1]
     header, checksum, _, *pages = split(file.removeprefix(magic))
-    deployment, header_key = server.store.deployment, backup.header_key(server.path)
+    deployment, header_key = server.deployment, backup_file.header_key(server.path)
 
     def read(data):
-        reader = backup.Reader(io.BytesIO(data), "backup", deployment, header_key, server.vault)
+        reader = backup_file.Reader(
+            io.BytesIO(data), "backup", deployment, header_key, server.vault
+        )
         reader.verify()
         list(reader.devices())
         list(reader.events())
@@ -180,6 +189,16 @@ def backups(lab):
     }
 
 
+def _checked(name, data):
+    """Put the right checksum on an input, so that it reaches the parser."""
+    body = data[1:]
+    return documents._heading(name, body) + body
+
+
+def _unchecked(file):
+    return b"{" + file[documents._BODY_AT :]
+
+
 def homes(lab):
     found, _ = conversation(lab)
     alice, bob = lab.pair
@@ -190,8 +209,8 @@ def homes(lab):
     lab.answer = away
 
     def read(name, data):
-        settled.restore({name: data})
-        device = Device.open(home.path, timeout=0)
+        settled.restore({name: _checked(name, data)})
+        device = lab.open(home.path)
         json.dumps([device.status(), device.peers()], allow_nan=False)
         device.session("bob")
         device.collect("bob", key_id)
@@ -205,10 +224,10 @@ def homes(lab):
         request = own.pending.request
         body = seal(chain.key, labels.REPLY, reply, messages.request_digest(request), os.urandom)
         answer = messages.create_answer(chain.mac_key, request, messages.Kind.REPLY, body)
-        snapshot.restore({DEVICE: data})
+        snapshot.restore({DEVICE: _checked(DEVICE, data)})
         lab.answer = lambda _: answer
         try:
-            caller = Device.open(home.path, timeout=0)._caller()
+            caller = lab.open(home.path)._caller()
             if pending := caller._state.pending:
                 outcome = caller._settle(pending)
                 if isinstance(outcome, SkaError):
@@ -216,10 +235,14 @@ def homes(lab):
         finally:
             lab.answer = away
 
-    seeds = {name: settled.files[name] for name in (DEVICE, "bob.links", "bob.pin")}
-    seeds["journal"] = json.dumps({"bob.links": json.loads(seeds["bob.links"])}).encode()
+    seeds = {name: _unchecked(settled.files[name]) for name in (DEVICE, "bob.links", "bob.pin")}
+    seeds["journal"] = _unchecked(
+        FORMAT.encode("journal", {"bob.links": json.loads(seeds["bob.links"])})
+    )
     return {name: Case(partial(read, name), [seed]) for name, seed in seeds.items()} | {
-        f"pending {name}": Case(partial(resume, reply, snapshot), [snapshot.files[DEVICE]])
+        f"pending {name}": Case(
+            partial(resume, reply, snapshot), [_unchecked(snapshot.files[DEVICE])]
+        )
         for name, (_, reply, snapshot) in found.items()
-        if name in (calls.OFFER, calls.FETCH, calls.REKEY)
+        if name in ("offer", "fetch", "rekey")
     }

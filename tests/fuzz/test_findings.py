@@ -9,7 +9,7 @@ from operator import getitem
 
 import pytest
 
-from ska.device.home.folder import to_text
+from ska.device.home.values import to_text
 from ska.protocol.encoding import join, split
 from tests.fuzz import targets
 from tests.fuzz.lab import Lab
@@ -90,7 +90,6 @@ TALL_NODE = to_text(b"\0\0\0\x80" + bytes(32))
 # Target: the case, what is wrong, and how to make the input from the case's first seed.
 FINDINGS = {
     "invites": [
-        ("payload", "port", field(2, 0, to=b"https://127.0.0.1:1;")),
         ("payload", "binary CA", field(3, to=b"\xf9")),
         ("payload", "no CA", field(3, to=b"")),
     ],
@@ -116,10 +115,8 @@ FINDINGS = {
         ("bob.links", "height", member("outgoing", 3, to=TALL_NODE)),
         ("journal", "name", whole(b'{"\\ud800": {}}')),
         ("journal", "path", whole(b'{"../outside.pin": {}}')),
-        ("pending fetch", "URL", member("urls", 0, to="ht\x13ps://a")),
         ("pending fetch", "no URL", member("urls", to=[])),
         ("pending fetch", "chain", member("chain", to=0)),
-        ("pending fetch", "CA", member("ca", to="é")),
         ("pending fetch", "peer", member("pending", "peer", to="\0")),
         ("pending fetch", "short KEM key", member("kem_keys", 0, to="AAAA")),
         ("pending rekey", "short digest", member("pending", "context", to="AAAA")),

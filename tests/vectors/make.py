@@ -3,7 +3,7 @@
 import json
 import os
 
-from ska.protocol import calls, exchange, identity, keyid, links, messages, shares
+from ska.protocol import calls, exchange, identity, keyid, links, messages, operations, shares
 from ska.protocol.crypto import kem, symmetric
 from ska.protocol.crypto.secret import Secret
 from ska.protocol.encoding import join, split
@@ -152,7 +152,7 @@ def invite():
 
 def call():
     first, device_id = calls.Chain(5, secret(), secret()), random(16)
-    renew, reply = calls.Call(calls.RENEW, b""), calls.Reply(calls.OK, 3600, SPAN.encode())
+    renew, reply = operations.Renew(), calls.Reply(None, 3600, SPAN.encode())
 
     def request_at(counter, chain=first):
         return calls.create_request(chain._replace(counter=counter), device_id, renew, random)
@@ -169,8 +169,8 @@ def call():
         "request": request,
         "reply": answer,
         "expected": {
-            "operation": renew.operation,
-            "arguments": renew.arguments,
+            "operation": operations.name(renew),
+            "arguments": renew.encode(),
             "status": reply.status,
             "link_lifetime": reply.link_lifetime,
             "result": reply.result,
