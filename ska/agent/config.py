@@ -1,14 +1,17 @@
 """`agent.toml`: its settings."""
 
+import os
 import re
 from base64 import b64decode
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from msgspec import Meta, field
 
-from ska.agent.outputs.wireguard.rotation import Timing
+from ska.agent.folder import Folder
+from ska.agent.outputs.wireguard.refresh import Timing
+from ska.agent.outputs.wireguard.settings import Peer, WireGuard
 from ska.common import settings
 from ska.common.addresses import Address, read_address
 from ska.common.settings import Section, between
@@ -39,7 +42,7 @@ class _WireGuardSection(Section, frozen=True):
     port: Annotated[int, between(1, 65535)] = PORT
     period: _Duration = PERIOD
     max_age: _Duration = ""
-    peers: dict[str, str | dict[str, object]] = field(default_factory=dict)
+    peers: dict[str, str | dict[str, Any]] = field(default_factory=dict)
 
 
 class _File(Section, frozen=True):
@@ -51,25 +54,18 @@ class _File(Section, frozen=True):
     wireguard: dict[str, _WireGuardSection] = field(default_factory=dict)
 
 
-class Peer(NamedTuple):
-    name: str
-    public_key: bytes
-    address: Address | None
-
-
-class WireGuard(NamedTuple):
-    interface: str
-    port: int
-    timing: Timing
-    peers: tuple[Peer, ...]
-
-
 class Config(NamedTuple):
     listen: Address
     hosts: tuple[str, ...]
     metrics: Address | None
     rekey_every: float
     wireguard: tuple[WireGuard, ...]
+
+
+def find(given: str | None, folder: Folder, own_name: str) -> Config:
+    """Load the file that was given, or else the home's own, which need not exist."""
+    usual = Path(folder.path, FILE)
+    return load(Path(given) if given else usual if os.path.lexists(usual) else None, own_name)
 
 
 def load(path: Path | None, own_name: str) -> Config:
@@ -81,7 +77,8 @@ def load(path: Path | None, own_name: str) -> Config:
 
 
 def read_duration(value: object, what: str) -> int:
-    match = re.fullmatch(r"([0-9]{1,9})\s*([smhd]?)", str(value).strip())
+    text = "" if isinstance(value, int) and value.bit_length() > 64 else str(value)
+    match = re.fullmatch(r"([0-9]{1,9})\s*([smhd]?)", text.strip())
     if not match or not int(match[1]):
         raise ConfigError(f'{what} must be a time of 1 s or more; write it as 90, "2m" or "30d"')
     return int(match[1]) * _UNITS[match[2]]
@@ -131,7 +128,7 @@ def _wireguard(name: str, table: _WireGuardSection, own_name: str) -> WireGuard:
     return WireGuard(name, table.port, Timing(period, max_age), peers)
 
 
-def _peer(key: str, value: str | dict[str, object], port: int) -> Peer:
+def _peer(key: str, value: str | dict[str, Any], port: int) -> Peer:
     name = names.normalise(key)
     table = {"public_key": value} if isinstance(value, str) else value
     if "public_key" not in table:

@@ -1,11 +1,6 @@
 """Prometheus metrics. No label takes its value from a request."""
 
-import time
-from collections.abc import Iterable
-
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, generate_latest
-
-from ska.agent.outputs.wireguard.report import Row
 
 
 class Metrics:
@@ -23,20 +18,15 @@ class Metrics:
             "wireguard_stray_datagrams", "Datagrams that failed authentication.", "interface"
         )
         tunnel = "interface", "peer"
-        self._fresh = self._gauge("wireguard_fresh", "1 while rotation keeps up.", *tunnel)
-        self._age = self._gauge("wireguard_key_age_seconds", "Absent while closed.", *tunnel)
-        self._handshake = self._gauge(
+        self.fresh = self._gauge(
+            "wireguard_fresh", "1 while the key is refreshed in time.", *tunnel
+        )
+        self.key_age = self._gauge("wireguard_key_age_seconds", "Absent while closed.", *tunnel)
+        self.handshake = self._gauge(
             "wireguard_handshake", "1 if there was a handshake since the key went in.", *tunnel
         )
 
-    def render(self, tunnels: Iterable[Row]) -> bytes:
-        now = time.time()
-        self._age.clear()
-        for row in tunnels:
-            self._fresh.labels(row.interface, row.peer).set(row.state(now) == "fresh")
-            self._handshake.labels(row.interface, row.peer).set(row.handshake)
-            if (age := row.key_age(now)) is not None:
-                self._age.labels(row.interface, row.peer).set(age)
+    def render(self) -> bytes:
         return generate_latest(self._registry)
 
     def _counter(self, name: str, summary: str, *labels: str) -> Counter:

@@ -6,31 +6,31 @@ import logging
 import os
 import signal
 import socket
-from base64 import b64decode
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 
 from ska.agent.config import Config
 from ska.agent.consumers.certificates import Consumers
 from ska.agent.consumers.handlers import Handlers
-from ska.agent.consumers.keys import Keys, in_thread
+from ska.agent.consumers.keys import Keys
 from ska.agent.folder import Folder
 from ska.agent.metrics import Metrics
-from ska.agent.outputs.wireguard import report, tool
+from ska.agent.monitoring import Monitor
+from ska.agent.outputs.wireguard import closing, report
 from ska.agent.outputs.wireguard.keeper import Keeper
 from ska.agent.outputs.wireguard.report import Report, Row
 from ska.agent.upkeep import Upkeep
 from ska.common import addresses
 from ska.common.listener import MONITORING_CONNECTIONS, Listener
 from ska.common.logs import log
+from ska.common.threads import in_thread
 from ska.device import Device
-from ska.errors import Refused, SkaError, StorageError
+from ska.errors import Refused, SkaError
 
-# Less than the ten seconds that common ETSI 014 clients wait.
-KEY_SERVER_SECONDS = 8
 _REPORT_SECONDS = 0.25
 _IDLE_SECONDS = 300
 _STOP_SECONDS = 2
+_MAX_CONNECTIONS = 4096
 _LOCAL_HOSTS = ("localhost", "127.0.0.1", "::1")
 
 
@@ -65,30 +65,33 @@ class Agent:
                 for error in await asyncio.gather(*starts, return_exceptions=True):
                     if error:
                         raise error
-                # On disk before any real key is in, so that `close_tunnels` knows of them all.
-                report.save(self._folder, Report(self.tunnels(), stopped=not self._keepers))
+                # On disk before any real key is in, so that `--close` knows of them all.
+                first = Report(self.tunnels(), stopped=not self._keepers)
+                report.save(self._folder, first, spare=True)
                 await self._listen(stack)
                 await self._serve()
             finally:
                 for keeper in self._keepers:
                     keeper.stop()
-                _close(self._folder, self.tunnels())
+                if rows := self.tunnels():
+                    closing.close(self._folder, rows)
         log("stopped")
 
     async def _listen(self, stack: AsyncExitStack) -> None:
         config, consumers = self._config, Consumers(self._folder, self._device.name)
         hosts = dict.fromkeys((*_LOCAL_HOSTS, config.listen.host, *config.hosts))
         context = consumers.server_context([h for h in hosts if h not in ("0.0.0.0", "::")])  # noqa: S104
-        handlers = Handlers(Keys(self._device, self._metrics), consumers, self._metrics, self)
+        monitor = Monitor(self._device, self._metrics, self).answer
+        handlers = Handlers(Keys(self._device, self._metrics), consumers, self._metrics, monitor)
         listen = partial(Listener, idle=_IDLE_SECONDS, grace=_STOP_SECONDS)
         # Most descriptors stay free: with none, `wg` cannot run, and no tunnel could be closed.
-        most = os.sysconf("SC_OPEN_MAX") // 4
+        most = min(os.sysconf("SC_OPEN_MAX") // 4, _MAX_CONNECTIONS)
         sock = addresses.bind(config.listen, "with --listen")
-        await stack.enter_async_context(listen(sock, handlers.consumer, context, limit=most))
+        await stack.enter_async_context(listen(sock, handlers.answer, context, limit=most))
         if config.metrics:
             sock = addresses.bind(config.metrics, "with --metrics")
             most = min(most, MONITORING_CONNECTIONS)
-            await stack.enter_async_context(listen(sock, handlers.monitor, None, limit=most))
+            await stack.enter_async_context(listen(sock, monitor, None, limit=most))
         tunnels = len(self.tunnels())
         log("listening", device=self._device.name, address=str(config.listen), tunnels=tunnels)
         if not _is_loopback(config.listen.host):
@@ -121,7 +124,7 @@ class Agent:
                 try:
                     await in_thread(report.save, self._folder, Report(rows, stopped=False))
                     saved, failed = rows, False
-                except StorageError as error:
+                except SkaError as error:
                     if not failed:
                         log(str(error), logging.ERROR)
                     failed = True
@@ -132,29 +135,6 @@ class Agent:
     def _judge(self, peer: str, link: int | Refused) -> None:
         for keeper in self._keepers:
             keeper.judge(peer, link)
-
-
-def close_tunnels(folder: Folder) -> int:
-    """Close what a killed agent left open, and return how many tunnels that was."""
-    left = report.load(folder)
-    if left is None or left.stopped:
-        return 0
-    _close(folder, list(left.rows))
-    return len(left.rows)
-
-
-def _close(folder: Folder, rows: list[Row]) -> None:
-    failures = []
-    for name in {row.interface for row in rows}:
-        try:
-            tool.close(name, [b64decode(row.public_key) for row in rows if row.interface == name])
-        except SkaError as error:
-            failures.append(error)
-    if failures:
-        raise failures[0]
-    if rows:
-        closed = [row._replace(closed=True, handshake=False) for row in rows]
-        report.save(folder, Report(closed, stopped=True))
 
 
 def _is_loopback(host: str) -> bool:

@@ -5,10 +5,11 @@ import logging
 import time
 from collections.abc import Callable, Iterable
 
-from ska.agent.consumers.keys import in_thread, outgoing_link
-from ska.agent.consumers.requests import PEER_REFUSALS
+from ska.agent.links import PEER_REFUSALS, outgoing_link
 from ska.agent.metrics import Metrics
+from ska.common.files import LockHeld
 from ska.common.logs import log
+from ska.common.threads import in_thread
 from ska.device import Device
 from ska.errors import Refused, SkaError, StorageError, Unavailable
 from ska.protocol.names import SERVER
@@ -28,7 +29,7 @@ class Upkeep:
     ) -> None:
         """`judge` hears the id of each peer's live link, or why the key server refuses one."""
         self.problem = ""
-        """What stops this device as a whole. An absent key server does not."""
+        """Why the key server refuses this device, if it does."""
         self._device = device
         self._rekey_every = rekey_every
         self._always = {SERVER, *tunnel_peers}
@@ -42,8 +43,7 @@ class Upkeep:
         while True:
             try:
                 await self._round()
-            except StorageError as error:
-                self.problem = str(error)
+            except (StorageError, LockHeld) as error:
                 self._failed("renew", "", error)
             await asyncio.sleep(self._interval)
 
@@ -76,9 +76,9 @@ class Upkeep:
                     problem = str(refusal)
             except SkaError as error:
                 self._failed("renew", peer, error)
-                if isinstance(error, StorageError):
-                    problem = str(error)
-                elif isinstance(error, Unavailable) and (await self._is_unanswered()):
+                if isinstance(error, LockHeld) or (
+                    isinstance(error, Unavailable) and await self._is_unanswered()
+                ):
                     # The rest would wait just as long, for the same outcome.
                     return
         self.problem = problem

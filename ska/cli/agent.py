@@ -6,7 +6,7 @@ import os
 from ska.agent.folder import Folder
 from ska.cli import options, output
 from ska.device import Device
-from ska.errors import ConfigError
+from ska.errors import ConfigError, StorageError
 
 
 def agent_options(parser: argparse.ArgumentParser) -> None:
@@ -39,11 +39,10 @@ def agent_options(parser: argparse.ArgumentParser) -> None:
 
 def agent(args: argparse.Namespace) -> None:
     import logging.config
-    from pathlib import Path
 
     import uvloop
 
-    from ska.agent import config, service
+    from ska.agent import config, links, service
     from ska.common import logs
     from ska.common.addresses import read_address
 
@@ -57,19 +56,41 @@ def agent(args: argparse.Namespace) -> None:
     except ConfigError as error:
         args.usage_error(str(error))
     logging.config.dictConfig(logs.CONFIG)
-    # Never closed: a thread may be waiting on its connection, and a call survives any exit.
-    device = Device.open(options.home(args), timeout=service.KEY_SERVER_SECONDS)
-    folder = Folder(device.home)
+    folder = Folder(options.home(args))
+    if not folder.exists():
+        Device.open(folder.home).close()  # It says so if this is no home.
     with folder.claim():
-        # First, as a mistake in the settings must not keep an old key in.
-        if closed := service.close_tunnels(folder):
-            logs.log("closed the tunnels of an agent that was killed", tunnels=closed)
+        # First, as no mistake in the settings and no damage to the home must keep an old key in.
+        _close_what_is_left(args, folder)
         if args.close:
             return
-        path = Path(folder.path, config.FILE) if args.config is None else Path(args.config)
-        wanted = args.config is not None or os.path.lexists(path)
-        settings = config.load(path if wanted else None, device.name)._replace(**given)  # type: ignore[arg-type]
+        # Never closed: a thread may be waiting on its connection, and a call survives any exit.
+        device = Device.open(folder.home, timeout=links.WAIT_SECONDS)
+        settings = config.find(args.config, folder, device.name)._replace(**given)  # type: ignore[arg-type]
         uvloop.run(service.Agent(device, settings).run())
+
+
+def _close_what_is_left(args: argparse.Namespace, folder: Folder) -> None:
+    import logging
+
+    from ska.agent import config
+    from ska.agent.outputs.wireguard import closing
+    from ska.common.logs import log
+
+    rows, problems = closing.left_open(folder)
+    for problem in problems:
+        log("a record of the tunnels cannot be used", logging.WARNING, reason=problem)
+    # An agent that goes on to start closes the tunnels of its settings itself.
+    if rows is None and args.close:
+        rows = closing.listed(config.find(args.config, folder, "").wireguard)
+        if problems and not rows and args.config is None:
+            raise StorageError(
+                f"the record of the tunnels in {folder.path} is damaged, and no settings there "
+                "list any; give the agent's settings with --config"
+            )
+    if rows or (problems and rows is not None):
+        closing.close(folder, rows)
+        log("closed the tunnels that an agent may have left open", tunnels=len(rows))
 
 
 def consumer_options(parser: argparse.ArgumentParser) -> None:
@@ -93,14 +114,19 @@ def consumer(args: argparse.Namespace) -> None:
 
     if (args.name is None) != (args.output is None and not args.revoke):
         args.usage_error("give NAME with -o DIR or --revoke, or nothing to list the consumers")
-    with Device.open(options.home(args)) as device:
-        consumers = Consumers(Folder(device.home), device.name)
+    folder, own_name = Folder(options.home(args)), ""
+    # A revocation needs nothing of the device, whose files may be damaged or locked.
+    if args.output is not None or not folder.exists():
+        with Device.open(folder.home) as device:
+            own_name = device.name
+    consumers = Consumers(folder, own_name)
     if args.name is None:
         rows = [each._asdict() for each in consumers.listing()]
         output.show_all(rows, args.json, "No consumers yet. `ska consumer NAME -o DIR` adds one.")
     elif args.revoke:
-        output.show({"name": consumers.revoke(args.name).name, "status": "revoked"}, args.json)
+        output.show({"name": consumers.revoke(args.name), "status": "revoked"}, args.json)
     else:
         directory = os.path.abspath(args.output)
         made = consumers.add(args.name, directory)._asdict()
-        output.show(made | {"sae_id": device.name, "dir": directory}, args.json)
+        del made["problem"]
+        output.show(made | {"sae_id": own_name, "dir": directory}, args.json)

@@ -48,17 +48,20 @@ def _show_keys(device: Device, as_json: bool) -> None:
 
 def status(args: argparse.Namespace) -> None:
     with Device.open(options.home(args)) as device:
-        record = device.status()._asdict() | {"home": device.home}
+        own = device.status()
+    record, problems = own._asdict() | {"home": device.home}, own.problems
     tunnels = []
     if os.path.isdir(os.path.join(device.home, "agent")):
+        from ska.agent.folder import Folder
         from ska.agent.outputs.wireguard import report
 
         tunnels = report.describe(device.home)
+        problems.extend(Folder(device.home).problems())
     output.show(record | ({"wireguard": tunnels} if tunnels and args.json else {}), args.json)
     if tunnels and not args.json:
         print()
         output.show_all(tunnels, as_json=False)
-    if problems := record["problems"]:
+    if problems:
         raise StorageError(problems[0])
 
 

@@ -15,6 +15,7 @@ StrPath = str | os.PathLike[str]
 
 LOCK_SECONDS = 30.0
 _PROBE_BYTES = 256 * 1024
+_held: set[str] = set()
 
 
 class LockHeld(Unavailable):
@@ -100,6 +101,11 @@ def give_to_owner(path: StrPath) -> None:
         os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)
 
 
+def held_here(path: StrPath) -> bool:
+    """Whether a thread of this process holds the directory's lock."""
+    return os.fspath(path) in _held
+
+
 class Locked:
     """A directory under a lock that spans threads and processes, and ends with its holder."""
 
@@ -115,11 +121,13 @@ class Locked:
         except BaseException:
             os.close(self._fd)
             raise
+        _held.add(os.fspath(path))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        _held.discard(os.fspath(self.path))
         # Closing alone would leave the lock with any child that was forked meanwhile.
         fcntl.flock(self._fd, fcntl.LOCK_UN)
         os.close(self._fd)

@@ -1,21 +1,19 @@
-from contextlib import ExitStack
-from types import SimpleNamespace
-
 import pytest
 
 from ska.agent.throwaway import AgentProcess
-from ska.server.throwaway import throwaway
-from tests.agent.support import client, enrol
+from tests.agent.support import client, home_of
+from tests.harness import Deployment
 
 
 @pytest.fixture(scope="package")
-def site():
-    """A key server, agents for alice and bob, and carol, who has none."""
-    with ExitStack() as stack:
-        server, scratch = stack.enter_context(throwaway())
-        homes = {name: enrol(server, scratch, name) for name in ("alice", "bob", "carol")}
-        agents = {name: stack.enter_context(AgentProcess(homes[name])) for name in ("alice", "bob")}
-        yield SimpleNamespace(server=server, scratch=scratch, homes=homes, **agents)
+def site(tmp_path_factory):
+    """Shared by these tests: a key server, agents for alice and bob, and carol, who has none."""
+    with Deployment(tmp_path_factory.mktemp("site"), nodes=1) as site:
+        site.start()
+        site.homes = {name: home_of(site, name) for name in ("alice", "bob", "carol")}
+        site.alice = site.enter_context(AgentProcess(site.homes["alice"]))
+        site.bob = site.enter_context(AgentProcess(site.homes["bob"]))
+        yield site
 
 
 @pytest.fixture

@@ -12,9 +12,9 @@ import pytest
 from bench.net import Namespace, Unavailable
 from ska.agent.outputs.wireguard import report
 from ska.agent.throwaway import AGENT, AgentProcess
-from ska.server import Server
 from ska.server.throwaway import ServerProcess
-from tests.agent.support import enrol, set_link_lifetime, wait_for
+from tests.agent.support import home_of, wait_for
+from tests.harness import Deployment
 
 URL = "https://10.99.0.1:8443"
 # What the systemd unit leaves the agent.
@@ -50,13 +50,13 @@ class Network(ExitStack):
         self.scratch = scratch
         self.hosts = []
 
-    def start(self, link_lifetime=3600):
+    def start(self, **settings):
         self.router = self.enter_context(namespace())
         self.router.sysctl("ipv4.ip_forward", 1)
         self.router.run("ip", "address", "add", "10.99.0.1/32", "dev", "lo")
-        self.server = self.enter_context(Server.init(self.scratch / "server", URL))
-        set_link_lifetime(self.server, link_lifetime)
-        self.process = ServerProcess(self.server.path, URL, "--workers", "1")
+        self.site = self.enter_context(Deployment(self.scratch, urls=[URL], **settings))
+        self.site.wire = None
+        self.process = ServerProcess(self.site.path, URL, "--workers", "1")
         self.callback(self.process.kill)
         self.start_server()
 
@@ -90,7 +90,7 @@ class Host:
         self.up()
         self.public_key = self.show("public-key").strip()
         with self.space.entered():
-            self.home = enrol(network.server, network.scratch, name)
+            self.home = home_of(network.site, name)
             self.agent = AgentProcess(self.home, command=CONFINED)
         network.callback(self.agent.stop)
 

@@ -1,49 +1,32 @@
-import json
-import subprocess
-import sys
-import time
+import ssl
+from functools import partial
 
 import httpx
 
-from ska import Device
+from tests.harness import services
 
-SKA = (sys.executable, "-m", "ska")
+wait_for = partial(services.wait_for, what="the agents")
 
-
-def ska(*words, prefix=()):
-    argv = [*prefix, *SKA, *map(str, words)]
-    return subprocess.run(argv, capture_output=True, text=True, timeout=120)
-
-
-def ska_json(*words):
-    done = ska(*words, "--json")
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
+DAMAGE = {
+    "empty": lambda whole: b"",
+    "cut short": lambda whole: whole[:-20],
+    "altered": lambda whole: whole[:-4] + bytes([whole[-4] ^ 1]) + whole[-3:],
+    "hollow": lambda whole: b"{}",
+}
 
 
-def assert_one_line(done, status, words):
-    lines = [line for line in done.stderr.splitlines() if not line.startswith("{")]
-    assert (done.returncode, len(lines)) == (status, 1), done.stderr
-    assert words in lines[0]
+def home_of(site, name):
+    """Enrol a device, and leave its home to an agent."""
+    with site.enrol(name, home=site.scratch / name):
+        return site.scratch / name
 
 
-def wait_for(condition, seconds=90):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.05)
-    return result
-
-
-def enrol(server, scratch, name):
-    server.invite(name, scratch / f"{name}.invite")
-    Device.enroll(scratch / f"{name}.invite", scratch / name).close()
-    return scratch / name
-
-
-def set_link_lifetime(server, seconds):
-    path = server.path / "ska.toml"
-    path.write_text(f"link_lifetime = {seconds}\n{path.read_text()}")
+def context(trusted, own=None):
+    made = ssl.create_default_context(cafile=trusted / "ca.pem")
+    made.verify_flags |= ssl.VERIFY_X509_STRICT
+    if own:
+        made.load_cert_chain(own / "cert.pem", own / "key.pem")
+    return made
 
 
 def client(agent, context=None):

@@ -39,9 +39,9 @@ def test_an_address_needs_no_port(tmp_path, text, address):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("format = 2", "the format is 2"),
+        ("format = 2", "format is not the number 1"),
         ('listn = "x:1"', "did you mean listen"),
-        ("listen = 8014", "not an address"),
+        ("listen = 8014", "must be an address"),
         ('listen = "localhost"', "not an address"),
         ("rekey_every = 0", "rekey_every must be a time"),
         ('hosts = "a"', "must be a list"),

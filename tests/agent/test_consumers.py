@@ -1,21 +1,13 @@
-import json
 import os
 import ssl
 
 import httpx
 import pytest
 
-from tests.agent.support import assert_one_line, client, enrol, ska, ska_json
+from tests.agent.support import client, context, home_of
+from tests.harness.commands import refused, ska, ska_json
 
 ENC = "/api/v1/keys/bob/enc_keys"
-
-
-def context(trusted, own=None):
-    made = ssl.create_default_context(cafile=trusted / "ca.pem")
-    made.verify_flags |= ssl.VERIFY_X509_STRICT
-    if own:
-        made.load_cert_chain(own / "cert.pem", own / "key.pem")
-    return made
 
 
 def test_revoking_ends_an_open_connection_and_no_other_consumer(site, alice, tmp_path):
@@ -23,7 +15,7 @@ def test_revoking_ends_an_open_connection_and_no_other_consumer(site, alice, tmp
     assert ska_json("consumer", "Router", *home, "-o", tmp_path / "a")["sae_id"] == "alice"
     assert (tmp_path / "a/key.pem").stat().st_mode & 0o077 == 0
     assert [row["name"] for row in ska_json("consumer", *home)] == ["router", "throwaway"]
-    assert_one_line(ska("consumer", "router", *home, "-o", tmp_path / "b"), 1, "already")
+    assert "already" in refused("consumer", "router", *home, "-o", tmp_path / "b")
 
     with client(site.alice, context(tmp_path / "a", tmp_path / "a")) as router:
         assert router.get(ENC).status_code == 200
@@ -56,25 +48,16 @@ def test_tls_1_2_works(site):
 def test_existing_files_are_kept_and_no_consumer_is_made(site, tmp_path):
     home = ("--home", site.homes["bob"])
     (tmp_path / "key.pem").write_text("mine")
-    assert_one_line(ska("consumer", "app", *home, "-o", tmp_path), 1, "already exists")
+    assert "already exists" in refused("consumer", "app", *home, "-o", tmp_path)
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"key.pem": "mine"}
-    assert_one_line(ska("consumer", "app", *home, "--revoke"), 1, "no consumer app")
+    assert "no consumer app" in refused("consumer", "app", *home, "--revoke")
     assert ska("consumer", "app", *home).returncode == 2
 
 
 def test_root_leaves_the_agents_files_to_the_homes_owner(site, tmp_path):
     if os.geteuid():
         pytest.skip("giving files away needs root")
-    home = enrol(site.server, tmp_path, "frank")
+    home = home_of(site, "frank")
     os.chown(home, 65534, 65534)
     ska_json("consumer", "app", "--home", home, "-o", tmp_path / "app")
     assert {path.stat().st_uid for path in (home / "agent").iterdir()} == {65534}
-
-
-def test_an_unknown_format_is_named(site, tmp_path):
-    folder = site.homes["carol"] / "agent"
-    folder.mkdir(exist_ok=True)
-    (folder / "00.consumer").write_text(json.dumps({"format": 2}))
-    done = ska("consumer", "--home", site.homes["carol"])
-    (folder / "00.consumer").unlink()
-    assert_one_line(done, 1, "has format 2")

@@ -9,7 +9,8 @@ from qkdsec.client import ETSI014Client, KMEHTTPError
 from qkdsec.doctor.probes import run_all
 
 from ska import Device
-from tests.agent.support import client, ska_json
+from tests.agent.support import client
+from tests.harness.commands import ska_json
 
 ENC, DEC = "/api/v1/keys/bob/enc_keys", "/api/v1/keys/alice/dec_keys"
 NOT_FOUND = "one or more keys specified are not found on KME"

@@ -40,7 +40,7 @@ def machine(space, home):
     def run(script):
         done = home / "done"
         print(f"{script}\ntouch {done}", file=shell.stdin, flush=True)
-        wait_for(lambda: done.exists() or shell.poll() is not None, 180)
+        wait_for(lambda: done.exists() or shell.poll() is not None, seconds=180)
         assert done.exists(), (home / "output").read_text()
         done.unlink()
         return (home / "output").read_text()

@@ -5,9 +5,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -15,26 +13,23 @@ import pytest
 from ska import Device
 from ska.agent.throwaway import AgentProcess
 from ska.common.addresses import free_port
-from ska.server import Server
-from ska.server.throwaway import ServerProcess
-from tests.agent.support import assert_one_line, client, enrol, set_link_lifetime, ska, wait_for
+from tests.agent.support import client, home_of, wait_for
+from tests.harness.commands import refused, ska
 
 ENC = "/api/v1/keys/bob/enc_keys"
 DEPLOY = Path(__file__).parents[2] / "deploy"
 
 
-@contextmanager
-def own_site(scratch, link_lifetime=3600):
-    url = f"https://127.0.0.1:{free_port()}"
-    with Server.init(scratch / "server", url) as server:
-        set_link_lifetime(server, link_lifetime)
-        with ServerProcess(server.path, url, "--workers", "1") as process:
-            homes = {name: enrol(server, scratch, name) for name in ("alice", "bob", "carol")}
-            yield SimpleNamespace(server=server, process=process, **homes)
+def own_site(deploy, **settings):
+    """For a test that harms its key server."""
+    site = deploy(nodes=1, **settings).start()
+    site.alice, site.bob, _ = (home_of(site, name) for name in ("alice", "bob", "carol"))
+    return site
 
 
-def test_links_are_renewed_unasked_and_a_revoked_device_says_so(tmp_path):
-    with own_site(tmp_path, 4) as site, AgentProcess(site.alice) as agent, client(agent) as http:
+def test_links_are_renewed_unasked_and_a_revoked_device_says_so(deploy):
+    site = own_site(deploy, link_lifetime=4)
+    with AgentProcess(site.alice) as agent, client(agent) as http:
         http.get(ENC).raise_for_status()
         expiries = set()
         with Device.open(site.alice) as device:
@@ -48,7 +43,7 @@ def test_links_are_renewed_unasked_and_a_revoked_device_says_so(tmp_path):
 
 
 def test_scheduled_rekeys_interrupt_no_peer(site):
-    home = enrol(site.server, site.scratch, "dave")
+    home = home_of(site, "dave")
     with (
         AgentProcess(home, "--rekey-every", "1s") as agent,
         client(agent) as http,
@@ -65,15 +60,16 @@ def test_scheduled_rekeys_interrupt_no_peer(site):
     assert [key.reveal().hex() for key in collected] == [key["key"] for key in keys]
 
 
-def test_a_hung_key_server_holds_up_no_live_link_and_no_stop(tmp_path):
-    with own_site(tmp_path) as site, AgentProcess(site.alice) as agent, client(agent) as http:
+def test_a_hung_key_server_holds_up_no_live_link_and_no_stop(deploy):
+    site = own_site(deploy)
+    with AgentProcess(site.alice) as agent, client(agent) as http:
         with Device.open(site.bob) as bob:
             first, second = bob.sessions("alice", 2)
         http.get(ENC).raise_for_status()
         http.get(f"/key/{first.id}?remoteSystemID=bob").raise_for_status()
         unknown = ("1" if first.id[0] == "0" else "0") + first.id[1:]
 
-        os.killpg(site.process.pid, signal.SIGSTOP)
+        os.killpg(site.nodes[0].pid, signal.SIGSTOP)
         try:
             with ThreadPoolExecutor() as pool, Device.open(site.alice) as device:
                 paths = "/api/v1/keys/carol/enc_keys", f"/key/{unknown}?remoteSystemID=bob"
@@ -84,7 +80,7 @@ def test_a_hung_key_server_holds_up_no_live_link_and_no_stop(tmp_path):
                 assert not any(future.done() for future in stuck)
                 assert agent.stop() == 0
         finally:
-            site.process.kill()
+            site.nodes[0].kill()
 
         with AgentProcess(site.alice) as again, client(again) as http:
             assert http.get(ENC).status_code == 200
@@ -94,7 +90,7 @@ def test_a_hung_key_server_holds_up_no_live_link_and_no_stop(tmp_path):
 
 
 def test_no_key_comes_twice_after_kill_9(site, bob):
-    agent = AgentProcess(enrol(site.server, site.scratch, "erin"))
+    agent = AgentProcess(home_of(site, "erin"))
     with Device.open(site.homes["bob"]) as device:
         offered = device.session("erin")
     issued = []
@@ -125,10 +121,10 @@ def test_the_plain_listener_serves_monitoring_and_no_key(site):
 def test_mistakes_at_start_get_one_line(site, tmp_path):
     taken = f"127.0.0.1:{site.alice.port}"
     carol = ("--home", site.homes["carol"])
-    assert_one_line(ska("agent", "--home", tmp_path), 1, "no device is enrolled")
-    assert_one_line(ska("agent", "--home", site.homes["alice"]), 1, "already running")
-    assert_one_line(ska("agent", *carol, "--listen", taken), 1, "Address already in use")
-    assert_one_line(ska("agent", *carol, "--config", tmp_path / "none"), 1, "cannot read")
+    assert "no device is enrolled" in refused("agent", "--home", tmp_path)
+    assert "already running" in refused("agent", "--home", site.homes["alice"])
+    assert "Address already in use" in refused("agent", *carol, "--listen", taken)
+    assert "cannot read" in refused("agent", *carol, "--config", tmp_path / "none")
     assert ska("agent", *carol, "--rekey-every", "soon").returncode == 2
 
 

@@ -7,11 +7,14 @@ from types import SimpleNamespace
 
 import pytest
 
+from ska.agent.folder import Folder
 from ska.agent.outputs.wireguard import tool
 from ska.agent.throwaway import AGENT, AgentProcess
+from ska.common import files
 from ska.protocol.crypto.secret import Secret
 from tests.agent.network import CONFINED, Network, random_key
-from tests.agent.support import assert_one_line, client, ska, ska_json, wait_for
+from tests.agent.support import DAMAGE, client, wait_for
+from tests.harness.commands import refused, ska, ska_json
 
 
 @pytest.fixture
@@ -26,7 +29,7 @@ def wait_for_keys(one, other, count):
     return keys - {None}
 
 
-def test_keys_rotate_with_many_peers_and_a_new_handshake_uses_them(network):
+def test_keys_are_refreshed_with_many_peers_and_a_new_handshake_uses_them(network):
     network.start()
     alice, bob = network.pair()
     # Carol is as if behind NAT, and two hundred more peers are not there at all.
@@ -119,6 +122,49 @@ def test_a_stopped_or_killed_agent_leaves_no_key_and_comes_back(network):
     assert wait_for_keys(alice, bob, 1).isdisjoint((first, second))
 
 
+def test_close_takes_the_keys_out_whatever_became_of_the_home(network):
+    network.start()
+    alice, bob = network.pair()
+    alice.start(period=600, max_age=660)
+    bob.start(period=600, max_age=660)
+    wait_for_keys(alice, bob, 1)
+    bob.agent.stop(kill=True)
+    alice.agent.stop(kill=True)
+    folder = bob.home / "agent"
+    left = {path: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+    def close(*options, damage="empty", to=(), without=()):
+        for path, whole in left.items():
+            path.write_bytes(DAMAGE[damage](whole) if path.name in to else whole)
+        for name in without:
+            (folder / name).unlink()
+        key = bob.key(alice)
+        with bob.space.entered():
+            done = ska("agent", "--home", bob.home, "--close", *options)
+        assert (bob.key(alice) not in (key, "(none)")) == (done.returncode == 0), done.stderr
+        return done
+
+    # Without the settings, as when the agent ran with --config.
+    for damage in DAMAGE:
+        assert close(damage=damage, to=["wireguard.json"], without=["agent.toml"]).returncode == 0
+    assert close(without=["wireguard.json", "agent.toml"]).returncode == 0
+    assert Folder(bob.home).problems() == []
+
+    both = "wireguard.json", "wireguard.spare"
+    assert close(to=both).returncode == close(without=both).returncode == 0
+    assert "--config" in close(to=both, without=["agent.toml"]).stderr
+    assert close(damage="cut short", to=["agent.toml", "authority.json"]).returncode == 0
+    with files.Locked(bob.home / "state"), files.Locked(folder):
+        assert close().returncode == 0
+
+    for name in both:
+        (folder / name).write_bytes(b"")
+    for host in network.hosts:
+        host.start()
+    wait_for_keys(alice, bob, 1)
+    assert Folder(bob.home).problems() == []
+
+
 def test_a_key_past_its_maximum_age_is_replaced(network):
     network.start()
     alice, bob = network.pair()
@@ -176,7 +222,7 @@ def test_a_revoked_peer_is_cut_off_and_no_other(network):
 
     # Bob does not cooperate: his key and his traffic keys stay in.
     bob.agent.stop(kill=True)
-    network.server.revoke("bob")
+    network.site.server.revoke("bob")
     wait_for(lambda: alice.handshake(bob) == 0)
 
     assert alice.key(bob) not in (bob.key(alice), "(none)")
@@ -202,7 +248,7 @@ def test_idle_connections_cannot_take_the_descriptors_that_wg_needs(network):
         assert "cannot run `wg`" not in alice.agent.log.read_text()
 
 
-def test_a_write_that_lands_but_is_reported_as_failed_stops_no_rotation(network, tmp_path):
+def test_a_write_that_lands_but_is_reported_as_failed_stops_no_refresh(network, tmp_path):
     network.start()
     alice, bob = network.pair()
     # The collector, whose receipt waits for the write.
@@ -258,21 +304,21 @@ def test_mistakes_at_start_get_one_line(network):
 
     def attempt(*prefix):
         with alice.space.entered():
-            return ska("agent", "--home", alice.home, prefix=prefix)
+            return refused("agent", "--home", alice.home, prefix=prefix)
 
     # Another user, who may read the home but not use the interface.
     stranger = "setpriv", "--reuid", "65534"
     stranger += "--inh-caps", "+dac_read_search", "--ambient-caps", "+dac_read_search"
-    assert_one_line(attempt(*stranger), 1, "no permission to manage the interface")
-    assert_one_line(attempt("env", "PATH=/nowhere"), 1, "install wireguard-tools")
+    assert "no permission to manage the interface" in attempt(*stranger)
+    assert "install wireguard-tools" in attempt("env", "PATH=/nowhere")
 
     alice.peers["bob"] = f'{{ public_key = "{bob.public_key}", address = "{bob.inner}" }}'
     alice.configure()
-    assert_one_line(attempt(), 1, "inside the tunnel")
+    assert "inside the tunnel" in attempt()
     assert alice.key(bob) != "(none)"
 
     alice.down()
-    assert_one_line(attempt(), 1, f"there is no WireGuard interface {alice.interface}")
+    assert f"there is no WireGuard interface {alice.interface}" in attempt()
 
 
 @pytest.mark.parametrize("key", [b"", bytes(32), b"short"])

@@ -9,13 +9,13 @@ from unittest import mock
 from aiohttp import web
 from aiohttp.http import HttpProcessingError, HttpRequestParser
 
-from ska.agent import config, service
+from ska.agent import config
 from ska.agent.consumers import etsi, skip
 from ska.agent.consumers.certificates import Consumers
 from ska.agent.consumers.keys import Keys
-from ska.agent.folder import Folder
+from ska.agent.folder import REPORT, Folder
 from ska.agent.metrics import Metrics
-from ska.agent.outputs.wireguard import report, rotation, tool
+from ska.agent.outputs.wireguard import closing, refresh, report, tool
 from ska.device.home.folder import Home
 from ska.errors import InputError
 from ska.protocol.crypto import kem
@@ -67,7 +67,14 @@ def files(lab):
 
     def tunnels():
         json.dumps(report.describe(home), allow_nan=False)
-        service.close_tunnels(folder)
+        report.load(folder)
+        closing.close(folder, closing.left_open(folder)[0])
+
+    def revoke():
+        problems = [each.problem for each in consumers.listing() if each.name == "router"]
+        consumers.revoke("router")
+        if any(problems):
+            raise InputError(*problems)
 
     def read(name, use, data):
         # A second consumer gives the listing something to sort.
@@ -79,9 +86,9 @@ def files(lab):
 
     [listed] = (name for name in snapshot.files if name.endswith(".consumer"))
     return {
-        "tunnels": case(report.FILE, tunnels),
+        "tunnels": case(REPORT, tunnels),
         "authority": case("authority.json", partial(consumers.server_context, ["localhost"])),
-        "consumer": case(listed, partial(consumers.revoke, "router")),
+        "consumer": case(listed, revoke),
     }
 
 
@@ -141,25 +148,23 @@ def requests(lab):
 def datagrams(lab):
     """An input is a series of messages, each under the peer's MAC."""
     pairs = sorted((_key_pair() for _ in range(2)), key=lambda pair: pair[1])
-    parties = [rotation.Party(name, pair[1]) for name, pair in zip("ab", pairs, strict=True)]
+    parties = [refresh.Party(name, pair[1]) for name, pair in zip("ab", pairs, strict=True)]
     link = Link.plant(1, 0, 1, Secret(bytes(32)))
-    [key] = link.issue("peer", 1, rotation.SESSION_KEY_BYTES, bytes)[1]
-    size = rotation.DATAGRAM_BYTES - rotation.HEADER_BYTES - MAC_BYTES
+    [key] = link.issue("peer", 1, refresh.SESSION_KEY_BYTES, bytes)[1]
+    size = refresh.DATAGRAM_BYTES - refresh.HEADER_BYTES - MAC_BYTES
 
     def begin(at):
         # Nonces that repeat from one input to the next let an input echo them.
         counter = iter(range(1, 1 << 32))
-        own, peer, timing = parties[at], parties[1 - at], rotation.Timing(8, 12)
-        return rotation.begin(
+        own, peer, timing = parties[at], parties[1 - at], refresh.Timing(8, 12)
+        return refresh.begin(
             own, pairs[at][0], peer, timing, lambda n: next(counter).to_bytes(n), 0
         )
 
     def deliver(end, datagram, now):
         action = end.receive(datagram, now)
         return (
-            end.finish(key, now)
-            if isinstance(action, rotation.Issue | rotation.Collect)
-            else action
+            end.finish(key, now) if isinstance(action, refresh.Issue | refresh.Collect) else action
         )
 
     def read(at, data):
@@ -175,7 +180,7 @@ def datagrams(lab):
     sent, at = ends[0].tick(0), 1
     first = sent.datagram
     while sent:
-        heard[at].append(sent.datagram[rotation.HEADER_BYTES : -MAC_BYTES])
+        heard[at].append(sent.datagram[refresh.HEADER_BYTES : -MAC_BYTES])
         sent, at = deliver(ends[at], sent.datagram, 0), 1 - at
     return {
         "issuer": Case(partial(read, 0), [b"".join(heard[0])]),

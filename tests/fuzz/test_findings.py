@@ -128,7 +128,6 @@ FINDINGS = {
         ("authority", "name", member("certificate", to=in_pem(BAD_NAME))),
         ("authority", "version", member("certificate", to=in_pem(UNKNOWN_VERSION))),
         ("consumer", "time", member("created_at", to="x")),
-        ("consumer", "fingerprint", member("fingerprint", to="\0")),
         ("tunnels", "key", member("tunnels", 0, "public_key", to="x")),
         ("tunnels", "interface", member("tunnels", 0, "interface", to=[])),
         ("tunnels", "time as text", member("tunnels", 0, "installed_at", to="x")),

@@ -9,7 +9,7 @@ from aiohttp import web
 from ska.agent.consumers import keys as limits
 from ska.agent.consumers.keys import Keys, read_peer
 from ska.agent.consumers.requests import Rejected, is_callers_fault, parameter, whole_number
-from ska.agent.folder import Json
+from ska.common.documents import Json
 from ska.errors import InputError, KeyUnavailable, Refused, SkaError
 from ska.protocol.reasons import Reason
 from ska.protocol.tree import LEAVES, SessionKey

@@ -4,12 +4,10 @@ import re
 
 from aiohttp.web import BaseRequest
 
+from ska.agent.links import PEER_REFUSALS
 from ska.errors import InputError, KeyUnavailable, Refused, SkaError
-from ska.protocol.reasons import Reason
 
 _NUMBER = re.compile(r"-?[0-9]{1,18}")
-# The reasons that are about the peer that a request names, and not about this device.
-PEER_REFUSALS = (Reason.UNKNOWN_PEER, Reason.IDENTITY, Reason.STRENGTH)
 
 
 class Rejected(SkaError):

@@ -6,7 +6,7 @@ from aiohttp.web import BaseRequest
 
 from ska.agent.consumers.keys import DEFAULT_BITS, Keys
 from ska.agent.consumers.requests import Rejected, is_callers_fault, parameter, whole_number
-from ska.agent.folder import Json
+from ska.common.documents import Json
 from ska.errors import InputError, SkaError
 from ska.protocol.tree import SessionKey
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from ska.agent.outputs.wireguard.rotation import DATAGRAM_BYTES
+from ska.agent.outputs.wireguard.refresh import DATAGRAM_BYTES
 from ska.errors import ConfigError
 
 Destination = tuple[Any, ...]

@@ -1,4 +1,4 @@
-"""The I/O around `rotation`, for one interface.
+"""The I/O around `refresh`, for one interface.
 
 One loop reads the interface and writes every key that differs from what its tunnel wants.
 Installing, closing and mending an overwritten key are thus the same step.
@@ -16,14 +16,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ska.agent.config import Peer, WireGuard
-from ska.agent.consumers.keys import in_thread
 from ska.agent.metrics import Metrics
-from ska.agent.outputs.wireguard import rotation, tool
+from ska.agent.outputs.wireguard import refresh, tool
 from ska.agent.outputs.wireguard.channel import Channel, Destination
+from ska.agent.outputs.wireguard.refresh import Action, Collect, End, Issue, Party, Send
 from ska.agent.outputs.wireguard.report import Row
-from ska.agent.outputs.wireguard.rotation import Action, Collect, End, Issue, Party, Send
+from ska.agent.outputs.wireguard.settings import Peer, WireGuard
 from ska.common.logs import log, logger
+from ska.common.threads import in_thread
 from ska.device import Device
 from ska.errors import AuthenticationFailed, ConfigError, Refused, SkaError
 from ska.protocol.crypto.secret import Secret
@@ -183,7 +183,7 @@ class Keeper:
         own, timing = Party(self._device.name, public_key), self._settings.timing
         for peer in self._settings.peers:
             theirs = Party(peer.name, peer.public_key)
-            end = rotation.begin(own, private_key, theirs, timing, os.urandom, _now())
+            end = refresh.begin(own, private_key, theirs, timing, os.urandom, _now())
             self._tunnels[peer.name] = _Tunnel(peer, end)
         self._routes = {tunnel.end.header: tunnel for tunnel in self._tunnels.values()}
         self._private_key = private_key
@@ -203,7 +203,7 @@ class Keeper:
 
     def _receive(self, datagram: bytes, source: Destination) -> None:
         try:
-            tunnel = self._routes[datagram[: rotation.HEADER_BYTES]]
+            tunnel = self._routes[datagram[: refresh.HEADER_BYTES]]
             action = tunnel.end.receive(datagram, _now()) if tunnel.seen else None
         except (KeyError, AuthenticationFailed):
             self._metrics.strays.labels(self._name).inc()
@@ -232,7 +232,7 @@ class Keeper:
             if isinstance(action, Collect):
                 key = await in_thread(device.collect, peer, action.key_id)
             else:
-                bits = 8 * rotation.SESSION_KEY_BYTES
+                bits = 8 * refresh.SESSION_KEY_BYTES
                 (key,) = await in_thread(device.sessions, peer, 1, bits=bits, renew=False)
             if not tunnel.end.barred:
                 tunnel.failure = ""
@@ -300,7 +300,7 @@ def _host(endpoint: str) -> str:
 
 
 def _check_outside(peer: Peer, interface: tool.Interface, name: str) -> None:
-    """Inside its own tunnel, a rotation could never start, nor mend a mismatch."""
+    """Inside its own tunnel, a refresh could never start, nor mend a mismatch."""
     state = interface.peers.get(peer.public_key)
     if not (peer.address and state) or peer.address.host == _host(state.endpoint or ""):
         return

@@ -5,9 +5,10 @@ from base64 import b64decode
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ska.agent.folder import Folder, Json, encode
-
-FILE = "wireguard.json"
+from ska.agent import folder as stored
+from ska.agent.folder import REPORT, SPARE_REPORT, Folder
+from ska.common.documents import Json
+from ska.errors import StorageError
 
 
 class Row(NamedTuple):
@@ -15,12 +16,12 @@ class Row(NamedTuple):
     peer: str
     public_key: str
     period: float
-    installed_at: float | None
+    installed_at: float | None = None
     """When the latest real key went in, as a Unix time."""
-    closed: bool
+    closed: bool = True
     """Whether a random key has gone in since."""
-    handshake: bool
-    problem: str
+    handshake: bool = False
+    problem: str = ""
 
     def state(self, now: float) -> str:
         if self.installed_at is None:
@@ -38,17 +39,17 @@ class Report(NamedTuple):
     """Whether every tunnel was closed when the agent ended."""
 
 
-def save(folder: Folder, report: Report) -> None:
+def save(folder: Folder, report: Report, *, spare: bool = False) -> None:
     data = {"stopped": report.stopped, "tunnels": [row._asdict() for row in report.rows]}
     with folder.locked() as locked:
-        locked.replace({FILE: encode(data)})
+        stored.save(locked, dict.fromkeys([SPARE_REPORT, REPORT] if spare else [REPORT], data))
 
 
-def load(folder: Folder) -> Report | None:
+def load(folder: Folder, name: str = REPORT) -> Report | None:
     def decode(data: Json) -> Report:
         return Report([_checked(Row(**row)) for row in data["tunnels"]], data["stopped"])
 
-    return folder.load(FILE, decode)
+    return folder.load(name, decode)
 
 
 def _checked(row: Row) -> Row:
@@ -60,9 +61,12 @@ def _checked(row: Row) -> Row:
 
 
 def describe(home: str) -> list[dict[str, object]]:
-    """The rows of `ska status`."""
+    """The rows of `ska status`. If they cannot be read, `Folder.problems` says why."""
     folder = Folder(home)
-    report = load(folder)
+    try:
+        report = load(folder)
+    except StorageError:
+        report = None
     if report is None:
         return []
     now, ended = time.time(), ""

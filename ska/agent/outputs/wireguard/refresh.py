@@ -1,4 +1,4 @@
-"""The rotation of one tunnel's preshared key: datagrams and times in, actions out.
+"""Refreshing one tunnel's preshared key: datagrams and times in, actions out.
 
 Roles are fixed, so ends that start together cannot collide. Each end only ever says what state
 it is in, so any datagram may be lost, repeated or late. Three invariants carry the design:
@@ -7,7 +7,7 @@ it is in, so any datagram may be lost, repeated or late. Three invariants carry 
 2. A session key is issued or collected only for a message that echoes this end's nonce, and
    that nonce is then replaced.
 3. The collector never installs a key older than one it has installed, so an issuer that has
-   seen the receipt for its latest offer holds the collector's key.
+   seen the receipt for its latest announcement holds the collector's key.
 """
 
 import hmac
@@ -35,7 +35,7 @@ _GATE = b"ska/v1 wireguard gate"
 _ROUTE = b"ska/v1 wireguard route"
 _ROUND = b"ska/v1 wireguard round"
 _PSK = b"ska/v1 wireguard psk"
-_OFFER = b"ska/v1 wireguard offer"
+_CLAIM = b"ska/v1 wireguard offer"
 _RECEIPT = b"ska/v1 wireguard receipt"
 
 _BODY = struct.Struct("16s16s?16s32s")
@@ -99,7 +99,7 @@ class _Round(NamedTuple):
     key_id: bytes
     began: float
     psk: Secret
-    offer: bytes
+    claim: bytes
     receipt: bytes
 
 
@@ -224,7 +224,7 @@ class End(ABC):
         key_id = keyid.read_hex(key.id)
         context = join(self._context, challenge, key_id)
         secret = combine(_ROUND, context, Secret(key.reveal()), self._gate)
-        proofs = (derive(secret, label).reveal() for label in (_OFFER, _RECEIPT))
+        proofs = (derive(secret, label).reveal() for label in (_CLAIM, _RECEIPT))
         return _Round(challenge, key_id, began, derive(secret, _PSK), *proofs)
 
     def _send(self, message: Message) -> Send:
@@ -233,30 +233,32 @@ class End(ABC):
 
 
 class Issuer(End):
-    """The end with the lower public key. `_round` is its offer, until the receipt comes."""
+    """The end with the lower public key. `_round` is what it announced, until the receipt."""
 
     _ROLES = b"issuer", b"collector"
 
     def _due(self, now: float) -> bool:
-        # The collector may have installed an offer whose receipt was lost. And it should fetch
-        # a new link while the key server is known to be there.
+        # The collector may have installed a key whose receipt was lost. And it should fetch a new
+        # link while the key server is known to be there.
         return self._round is not None or self._link != self._used_link or super()._due(now)
 
     def _state(self, now: float) -> Send:
-        if offer := self._round:
+        if announced := self._round:
             return self._send(
-                Message(self._nonce, offer.challenge, False, offer.key_id, offer.offer)
+                Message(self._nonce, announced.challenge, False, announced.key_id, announced.claim)
             )
         return self._send(Message(self._nonce))
 
     def _receive(self, message: Message, now: float) -> Action:
-        offer = self._round
-        live = offer and not self._too_old(offer.began, now)
-        if offer and live and hmac.compare_digest(message.proof, offer.receipt):  # I1
-            self.key, self.keyed_at, self._round = offer.psk, offer.began, None
+        announced = self._round
+        live = announced and not self._too_old(announced.began, now)
+        if announced and live and hmac.compare_digest(message.proof, announced.receipt):  # I1
+            self.key, self.keyed_at, self._round = announced.psk, announced.began, None
             self._replace_nonce(now)
             return None
-        if message.echo != self._nonce or (offer and message.nonce == offer.challenge):  # I2
+        if message.echo != self._nonce or (
+            announced and message.nonce == announced.challenge
+        ):  # I2
             return self._state(now)
         if (message.due or self._due(now)) and now >= self._quiet_until:  # I3
             self._take(message, now)
@@ -294,8 +296,8 @@ class Collector(End):
         return Collect(message.key_id.hex())
 
     def _finish(self, key: SessionKey, cause: Message, began: float, now: float) -> Send | None:
-        offered = self._derive(key, cause.echo, began)
-        if not hmac.compare_digest(cause.proof, offered.offer) or self._too_old(began, now):
+        announced = self._derive(key, cause.echo, began)
+        if not hmac.compare_digest(cause.proof, announced.claim) or self._too_old(began, now):
             return None
-        self.key, self.keyed_at, self._round = offered.psk, began, offered  # C3
+        self.key, self.keyed_at, self._round = announced.psk, began, announced  # C3
         return self._state(now, cause.nonce)

@@ -8,8 +8,8 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ska.agent.outputs.wireguard import rotation
-from ska.agent.outputs.wireguard.rotation import Issue, Message, Party, Send, Timing
+from ska.agent.outputs.wireguard import refresh
+from ska.agent.outputs.wireguard.refresh import Issue, Message, Party, Send, Timing
 from ska.errors import AuthenticationFailed, KeyUnavailable
 from ska.protocol import keyid
 from ska.protocol.crypto.secret import Secret
@@ -40,7 +40,7 @@ class World:
 
     def begin(self, side, peer=None):
         peer = peer or PARTIES[1 - side]
-        return rotation.begin(
+        return refresh.begin(
             PARTIES[side], Secret(PRIVATE[side]), peer, TIMING, self.random, self.now
         )
 
@@ -99,8 +99,8 @@ class World:
     def agreed(self):
         return self.ends[ISSUER].key == self.ends[COLLECTOR].key
 
-    def offer(self):
-        """Stop where the collector is about to get an offer."""
+    def announce(self):
+        """Stop where the collector is about to get an announcement."""
         self.tick(1)
         self.settle(lambda: ISSUER in self.taking and not self.flying)
         self.finish(ISSUER)
@@ -108,7 +108,7 @@ class World:
 
     def forge(self, datagram, **change):
         """As someone who has broken X25519, and so holds the gate key."""
-        message = Message(*rotation._BODY.unpack_from(datagram, rotation.HEADER_BYTES))
+        message = Message(*refresh._BODY.unpack_from(datagram, refresh.HEADER_BYTES))
         return self.ends[ISSUER]._send(message._replace(**change)).datagram
 
 
@@ -172,16 +172,19 @@ def test_replays_take_no_key_and_install_none(world, restart):
     assert (world.taken, [end.key for end in world.ends]) == (taken, keys)
 
 
-def test_an_altered_or_reflected_offer_changes_nothing(world):
-    offer = world.offer()
-    altered = [offer[:at] + bytes([offer[at] ^ 1]) + offer[at + 1 :] for at in range(len(offer))]
-    for datagram in (*altered, offer[:-1], offer + b"\0", b""):
+def test_an_altered_or_reflected_announcement_changes_nothing(world):
+    announcement = world.announce()
+    altered = [
+        announcement[:at] + bytes([announcement[at] ^ 1]) + announcement[at + 1 :]
+        for at in range(len(announcement))
+    ]
+    for datagram in (*altered, announcement[:-1], announcement + b"\0", b""):
         with pytest.raises(AuthenticationFailed):
             world.deliver(COLLECTOR, datagram)
     with pytest.raises(AuthenticationFailed):
-        world.deliver(ISSUER, offer)
+        world.deliver(ISSUER, announcement)
 
-    world.deliver(COLLECTOR, offer)
+    world.deliver(COLLECTOR, announcement)
     world.settle()
     assert world.agreed
     assert world.taken == [1, 1]
@@ -192,21 +195,21 @@ def test_an_altered_or_reflected_offer_changes_nothing(world):
 )
 def test_names_and_public_keys_are_bound(world, peer):
     with pytest.raises(AuthenticationFailed):
-        world.begin(COLLECTOR, peer).receive(world.offer(), world.now)
+        world.begin(COLLECTOR, peer).receive(world.announce(), world.now)
 
 
-def test_an_offer_that_is_held_back_expires(world):
-    offer = world.offer()
-    world.now += rotation.CHALLENGE_SECONDS
-    world.deliver(COLLECTOR, offer)
+def test_an_announcement_that_is_held_back_expires(world):
+    announcement = world.announce()
+    world.now += refresh.CHALLENGE_SECONDS
+    world.deliver(COLLECTOR, announcement)
     assert world.taken[COLLECTOR] == 0
 
 
 def test_the_gate_key_alone_installs_nothing(world):
-    offer = world.offer()
-    world.deliver(COLLECTOR, world.forge(offer, proof=bytes(32)))
+    announcement = world.announce()
+    world.deliver(COLLECTOR, world.forge(announcement, proof=bytes(32)))
     world.finish(COLLECTOR)
-    proof = Message(*rotation._BODY.unpack_from(offer, rotation.HEADER_BYTES)).proof
+    proof = Message(*refresh._BODY.unpack_from(announcement, refresh.HEADER_BYTES)).proof
     world.deliver(ISSUER, world.ends[COLLECTOR]._send(Message(bytes(16), proof=proof)).datagram)
     assert world.installed == [[], []]
     world.run(8)
@@ -214,14 +217,14 @@ def test_the_gate_key_alone_installs_nothing(world):
 
 
 def test_the_gate_key_alone_causes_few_calls_and_burns_no_consumers_key(world):
-    offer, collector = world.offer(), world.ends[COLLECTOR]
+    announcement, collector = world.announce(), world.ends[COLLECTOR]
     _, (consumers,) = world.links[ISSUER].issue("b", 1, 32, world.random)
-    world.deliver(COLLECTOR, world.forge(offer, key_id=keyid.read_hex(consumers.id)))
+    world.deliver(COLLECTOR, world.forge(announcement, key_id=keyid.read_hex(consumers.id)))
     assert world.taken[COLLECTOR] == 0
 
     for _ in range(400):
         world.now += 0.05
-        world.deliver(COLLECTOR, world.forge(offer, echo=collector._nonce))
+        world.deliver(COLLECTOR, world.forge(announcement, echo=collector._nonce))
         if COLLECTOR in world.taking:
             world.finish(COLLECTOR, fail=True)
     assert world.taken[COLLECTOR] == 4

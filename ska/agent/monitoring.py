@@ -1,0 +1,91 @@
+"""`/health` and `/metrics`. Health looks at the home when asked, so it is never out of date."""
+
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Protocol
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from ska.agent.folder import Folder
+from ska.agent.links import WAIT_SECONDS
+from ska.agent.metrics import Metrics
+from ska.agent.outputs.wireguard.report import Row
+from ska.common import files
+from ska.common.threads import Shared
+from ska.device import Device
+from ska.device.home.folder import Home
+from ska.errors import SkaError
+
+# Longer than a command holds a lock while the key server answers.
+_LOCK_SECONDS = 3
+
+
+class Watched(Protocol):
+    def problems(self) -> list[str]: ...
+
+    def tunnels(self) -> list[Row]: ...
+
+
+class Monitor:
+    def __init__(self, device: Device, metrics: Metrics, agent: Watched) -> None:
+        self._metrics = metrics
+        self._agent = agent
+        self._home = device.home
+        self._inspection = Shared(lambda: list(_inspect(device)))
+
+    async def answer(self, request: web.BaseRequest) -> web.Response:
+        if request.path == "/metrics":
+            return web.Response(
+                body=self._render(), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
+            )
+        reply = partial(web.json_response, headers={"Cache-Control": "no-store"})
+        if request.path != "/health":
+            return reply({"message": "no such path; use /health or /metrics"}, status=404)
+        try:
+            found = await self._inspection.result(WAIT_SECONDS)
+        except TimeoutError:
+            found = [f"{self._home} cannot be read in {WAIT_SECONDS} s; check its disk and locks"]
+        if problems := list(dict.fromkeys([*found, *self._agent.problems()])):
+            return reply({"status": "failing", "problems": problems}, status=503)
+        return reply({"status": "ok"})
+
+    def _render(self) -> bytes:
+        metrics, now = self._metrics, time.time()
+        metrics.key_age.clear()
+        for row in self._agent.tunnels():
+            metrics.fresh.labels(row.interface, row.peer).set(row.state(now) == "fresh")
+            metrics.handshake.labels(row.interface, row.peer).set(row.handshake)
+            if (age := row.key_age(now)) is not None:
+                metrics.key_age.labels(row.interface, row.peer).set(age)
+        return metrics.render()
+
+
+def _inspect(device: Device) -> Iterator[str]:
+    home, folder = Home(device.home), Folder(device.home)
+    checks: list[Callable[[], list[str] | None]] = [
+        *(partial(_check_lock, path) for path in (home.state, home.path, folder.path)),
+        lambda: device.status().problems,
+        folder.problems,
+        partial(files.probe, home.state),
+    ]
+    for check in checks:
+        try:
+            yield from check() or ()
+        except SkaError as error:
+            yield str(error)
+            if isinstance(error, files.LockHeld):
+                # The rest would wait for the same lock.
+                return
+
+
+def _check_lock(path: str) -> None:
+    """Raise `LockHeld` if another process keeps it. This one's calls end by themselves."""
+    try:
+        if not files.held_here(path):
+            with files.Locked(path, _LOCK_SECONDS):
+                pass
+    except files.LockHeld:
+        if not files.held_here(path):
+            raise
