@@ -10,6 +10,7 @@ from contextlib import closing, contextmanager
 
 import psutil
 import pytest
+from msgspec.structs import replace
 
 from ska.errors import ConfigError, Unavailable
 from ska.protocol.crypto.secret import Secret
@@ -17,8 +18,10 @@ from ska.server import Server
 from ska.server.vault import VaultUnavailable, kmip, kms_config
 from ska.server.vault.cosmian import CosmianVault
 from ska.server.vault.kmip import enum, field, operation, structure
-from tests.components.deployment import assert_linked, run_ska
 from tests.components.relay import Relay
+from tests.components.support import home_of, name_in
+from tests.harness import agree
+from tests.harness.commands import ska
 from tests.harness.services import COSMIAN, ROOT, Cosmian, wait_for
 
 RETRYABLE = r"cannot reach its vault.*try again"
@@ -51,7 +54,7 @@ def create_exportable_key(kms, name):
 
 
 def handles(server):
-    with server.store.database.reading() as cursor:
+    with server.directory.store.database.reading() as cursor:
         rows = cursor.query("SELECT handle FROM wrap_keys UNION SELECT handle FROM storage_keys")
     return [handle for (handle,) in rows]
 
@@ -64,15 +67,23 @@ def stored_objects(kms):
 
 def assert_retryable(site, invite):
     with pytest.raises(Unavailable, match=RETRYABLE):
-        site.enrol(invite)
-    assert site.status(invite.stem) == "invited"
+        site.use(invite, home_of(invite))
+    assert (name_in(invite), "invited") in site.statuses()
 
 
-def test_it_listens_on_loopback_only_and_wants_a_certificate(kms):
+def test_it_listens_on_loopback_only_and_wants_a_certificate(kms, tmp_path):
+    (token := tmp_path / "token").write_text("none")
     sockets = psutil.Process(kms.process.pid).net_connections()
     listening = {each.laddr for each in sockets if each.status == psutil.CONN_LISTEN}
     assert listening == {("127.0.0.1", kms.port)}
-    anonymous = kms_config.load(kms.config)._replace(certificate=None, key=None)
+    anonymous = replace(
+        kms_config.load(kms.config),
+        certificate=None,
+        key=None,
+        owner_certificate=None,
+        owner_key=None,
+        token_file=token,
+    )
     with pytest.raises(VaultUnavailable, match="certificate"):
         CosmianVault(anonymous).unwrap([])
 
@@ -115,32 +126,32 @@ def test_no_key_can_be_exported(tmp_path, softhsm):
         assert None in exports(handle)
 
 
-def test_serving_and_destroying_need_no_owner_but_making_keys_does(own_kms, deploy):
-    site = deploy(kms=own_kms.config)
+def test_serving_and_destroying_need_no_owner_but_making_keys_does(own_kms, serve):
+    site = serve(kms=own_kms.config)
     (own_kms.directory / "owner.key").unlink()
     site.nodes[0].stop()
     site.nodes[0].start()
-    site.assert_agrees(site.enrol())
+    site.agree_with_server(site.enrol())
     with pytest.raises(VaultUnavailable, match=r"owner\.key"):
-        site.server.vault.create_wrap_key("X25519")
+        site.directory.vault.create_wrap_key("X25519")
     for handle in handles(site.server):
-        site.server.vault.destroy(handle)
+        site.directory.vault.destroy(handle)
     assert stored_objects(own_kms) == {}
 
 
-def test_an_enrolment_is_one_request_on_a_kept_connection(kms, deploy, tmp_path):
+def test_an_enrolment_is_one_request_on_a_kept_connection(kms, serve, tmp_path):
     with Relay(kms, tmp_path) as relay:
-        site = deploy(kms=relay.config)
+        site = serve(kms=relay.config)
         invites = [site.invite() for _ in range(4)]
-        site.enrol(invites.pop())
+        site.use(invites.pop())
         relay.batches, relay.connections = [], 0
-        alice, bob, _ = map(site.enrol, invites)
-        assert_linked(alice, bob)
+        alice, bob, _ = map(site.use, invites)
+        agree(alice, bob)
         assert relay.batches == [["Decrypt"] * 4 + ["RNGRetrieve"]] * 3
         assert relay.connections == 0
 
 
-def test_failed_items_and_bad_answers_are_retryable(kms, deploy, tmp_path):
+def test_failed_items_and_bad_answers_are_retryable(kms, serve, tmp_path):
     def spoil(position):
         def edit(items):
             if len(items) == 5:
@@ -150,7 +161,7 @@ def test_failed_items_and_bad_answers_are_retryable(kms, deploy, tmp_path):
         return edit
 
     with Relay(kms, tmp_path) as relay:
-        site = deploy(kms=relay.config)
+        site = serve(kms=relay.config)
         site.enrol()
         invite = site.invite()
         for position in (0, 3, 4):
@@ -160,21 +171,21 @@ def test_failed_items_and_bad_answers_are_retryable(kms, deploy, tmp_path):
         for relay.answer in [(500, b""), (429, b""), (200, b"<html>"), (200, b'{"value": []}')]:
             assert_retryable(site, invite)
         relay.answer = None
-        site.assert_agrees(site.enrol(invite))
+        site.agree_with_server(site.use(invite, home_of(invite)))
 
 
-def test_while_it_is_down_calls_and_links_go_on(own_kms, deploy):
-    site = deploy(kms=own_kms.config)
+def test_while_it_is_down_calls_and_links_go_on(own_kms, serve):
+    site = serve(kms=own_kms.config)
     alice, bob, invite = site.enrol(), site.enrol(), site.invite()
     own_kms.kill()
     assert_retryable(site, invite)
     with pytest.raises(Unavailable, match=RETRYABLE):
         alice.rekey()
-    assert_linked(alice, bob)
-    assert run_ska("devices", "--dir", site.server.path).returncode == 0
+    agree(alice, bob)
+    assert ska("devices", "--dir", site.path).returncode == 0
     assert "is out of reach" in site.nodes[0].log.read_text()
     own_kms.start()
-    assert_linked(site.enrol(invite), alice)
+    agree(site.use(invite, home_of(invite)), alice)
     alice.rekey()
 
 
@@ -192,34 +203,34 @@ def with_timeout(kms, seconds):
     return file
 
 
-def test_while_enrolments_wait_for_it_calls_and_links_go_on(own_kms, deploy):
+def test_while_enrolments_wait_for_it_calls_and_links_go_on(own_kms, serve):
     def waiting():
         workers = psutil.Process(site.nodes[0].pid).children(recursive=True)
         sockets = [each for worker in workers for each in worker.net_connections()]
         return sum(each.raddr == ("127.0.0.1", own_kms.port) for each in sockets)
 
-    site = deploy(kms=with_timeout(own_kms, 60))
+    site = serve(kms=with_timeout(own_kms, 60))
     alice, bob = site.enrol(), site.enrol()
     invites = [site.invite() for _ in range(8)]
     with ThreadPoolExecutor(len(invites)) as pool:
         with own_kms.frozen():
-            enrolments = [pool.submit(site.enrol, invite) for invite in invites]
+            enrolments = [pool.submit(site.use, invite) for invite in invites]
             wait_for(lambda: waiting() >= 4, "enrolments to take every thread that they may")
-            assert_linked(alice, bob)
+            agree(alice, bob)
             assert not any(enrolment.done() for enrolment in enrolments)
         for enrolment in enrolments:
-            site.assert_agrees(enrolment.result())
+            site.agree_with_server(enrolment.result())
     assert "did not answer" not in site.nodes[0].log.read_text()
 
 
-def test_too_slow_is_retryable_and_its_late_answers_are_never_used(own_kms, deploy):
-    site = deploy(kms=with_timeout(own_kms, 1.5))
+def test_too_slow_is_retryable_and_its_late_answers_are_never_used(own_kms, serve):
+    site = serve(kms=with_timeout(own_kms, 1.5))
     site.enrol()
     late, other = site.invite(), site.invite()
     with own_kms.frozen():
         assert_retryable(site, late)
     assert "did not answer in 1.5 s" in site.nodes[0].log.read_text()
-    assert_linked(site.enrol(other), site.enrol(late))
+    agree(site.use(other, home_of(other)), site.use(late, home_of(late)))
 
 
 @contextmanager
@@ -240,15 +251,15 @@ def replaced_certificate(kms, subject, *signer):
     ids=["unknown CA", "other user"],
 )
 def test_being_refused_is_retryable_and_ends_with_the_right_certificate(
-    own_kms, deploy, subject, signer
+    own_kms, serve, subject, signer
 ):
-    site = deploy(kms=own_kms.config)
+    site = serve(kms=own_kms.config)
     site.enrol()
     invite = site.invite()
     own_kms.restart()  # A kept connection would go on under the old certificate.
     with replaced_certificate(own_kms, subject, *signer):
         assert_retryable(site, invite)
-    site.assert_agrees(site.enrol(invite))
+    site.agree_with_server(site.use(invite, home_of(invite)))
 
 
 def test_another_user_cannot_take_a_key_for_destroyed(own_kms):
@@ -273,21 +284,21 @@ class TokenKms(Cosmian):
         return subprocess.Popen([COSMIAN, "-c", own], **streams)
 
 
-def test_an_api_token_signs_in_and_can_be_replaced_while_serving(own_kms, deploy, tmp_path):
+def test_an_api_token_signs_in_and_can_be_replaced_while_serving(own_kms, serve, tmp_path):
     token = base64.b64encode(create_exportable_key(own_kms, "token")).decode()
     own_kms.stop()
     config, token_file = tmp_path / "token.toml", tmp_path / "kms.token"
     config.write_text(f'url = "{own_kms.url}"\nca = "kms/ca.pem"\ntoken_file = "kms.token"\n')
     token_file.write_text(token + "\n")
     with TokenKms(own_kms.directory, own_kms.port) as kms:
-        site = deploy(kms=config)
-        site.assert_agrees(site.enrol())
+        site = serve(kms=config)
+        site.agree_with_server(site.enrol())
         invite = site.invite()
         token_file.write_text("wrong")
         kms.restart()
         assert_retryable(site, invite)
         token_file.write_text(token)
-        site.assert_agrees(site.enrol(invite))
+        site.agree_with_server(site.use(invite, home_of(invite)))
     log = site.nodes[0].log.read_text()
     assert "refuses us" in log
     assert token not in log
@@ -309,17 +320,17 @@ def test_a_scheme_that_it_cannot_hold_is_refused_at_configuration_time(kms, tmp_
     assert not (tmp_path / "vault.json").exists()
 
 
-def test_it_holds_ml_kem_512_for_devices_with_liboqs(oqs, kms, deploy):
+def test_it_holds_ml_kem_512_for_devices_with_liboqs(oqs, kms, serve):
     own = 'shares = ["ML-KEM-512", "X25519"], kems = ["Kyber768"], signatures = ["ML-DSA-65"]'
-    site = deploy(kms=kms.config, settings=f"schemes.small = {{{own}}}\n")
-    site.assert_agrees(site.enrol(site.invite(scheme="small")))
+    site = serve(kms=kms.config, tables=f"[schemes]\nsmall = {{{own}}}")
+    site.agree_with_server(site.enrol(scheme="small"))
 
 
-def test_with_softhsm_its_database_is_useless_without_the_token(deploy, tmp_path):
+def test_with_softhsm_its_database_is_useless_without_the_token(serve, tmp_path):
     with Cosmian(tmp_path / "kms", softhsm=True, rsa=True) as kms:
-        site = deploy(kms=kms.config)
+        site = serve(kms=kms.config)
         kms.restart()  # Empties its cache of unwrapped keys.
-        site.assert_agrees(site.enrol())
+        site.agree_with_server(site.enrol())
         stored = stored_objects(kms)
         for handle in handles(site.server):
             assert "KeyWrappingData" in stored[handle]
@@ -335,7 +346,7 @@ def test_with_softhsm_its_database_is_useless_without_the_token(deploy, tmp_path
         kms.stop()
         shutil.copytree(tmp_path / "tokens", tokens, dirs_exist_ok=True)
         kms.start()
-        site.assert_agrees(site.enrol(invite))
+        site.agree_with_server(site.use(invite, home_of(invite)))
 
 
 def test_the_start_script_refuses_what_would_not_work(kms, tmp_path):

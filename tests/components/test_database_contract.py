@@ -5,7 +5,8 @@ from contextlib import closing
 
 import pytest
 
-from ska.server.store.database import Sqlite, StoreUnavailable
+from ska.server.store.database import StoreUnavailable
+from ska.server.store.sqlite import Sqlite
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])
@@ -45,8 +46,8 @@ def test_values_come_back_with_their_types(database):
 
 
 def test_tables_are_found_by_name(database):
-    assert database.has_table("things")
-    assert not database.has_table("others")
+    assert database.columns("things") == ["id", "n", "data", "note"]
+    assert not database.columns("others")
 
 
 def test_writes_are_unseen_until_commit_and_undone_by_an_exception(database):

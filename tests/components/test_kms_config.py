@@ -8,7 +8,7 @@ from cryptography.hazmat.primitives import serialization
 from ska.common.pki import Authority
 from ska.errors import ConfigError
 from ska.server.vault import kms_config
-from tests.components.deployment import run_ska
+from tests.harness.commands import ska
 from tests.harness.services import ROOT, free_port
 
 URL = 'url = "https://localhost:9998"\n'
@@ -43,8 +43,9 @@ def test_the_shipped_file_shows_every_setting_with_its_default():
     shown = tomllib.loads(
         text.replace("# token_file", "token_file").replace("# timeout", "timeout")
     )
-    assert shown.keys() == {"format", "url", *kms_config.KmsConfig._fields[1:]}
-    assert (shown["format"], shown["timeout"]) == (kms_config.FORMAT, kms_config.DEFAULT_TIMEOUT)
+    assert shown.keys() == set(kms_config.KmsConfig.__struct_fields__)
+    defaults = kms_config.KmsConfig(url=shown["url"], token_file=ROOT)
+    assert (shown["format"], shown["timeout"]) == (defaults.format, defaults.timeout)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +82,7 @@ def test_each_mistake_is_named(file, text, words):
 def test_init_without_a_running_kms_says_so_and_leaves_nothing(file, tmp_path):
     file.write_text(f'url = "https://127.0.0.1:{free_port()}"\ntoken_file = "token"')
     folder = tmp_path / "server"
-    result = run_ska("init", "--dir", folder, "--url", "https://localhost:8443", "--kms", file)
+    result = ska("init", "--dir", folder, "--url", "https://localhost:8443", "--kms", file)
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
     assert "check that it is running" in result.stderr
     assert list(folder.iterdir()) == []

@@ -17,7 +17,8 @@ from ska.protocol.scheme import SCHEMES
 from ska.protocol.shares import WrapKey
 from ska.server.throwaway import probe_context
 from ska.server.vault.cosmian import CosmianVault
-from tests.components.deployment import assert_linked, run_ska
+from tests.harness import agree
+from tests.harness.commands import ska
 
 FAMILIES = ("ML-KEM", "Kyber", "FrodoKEM", "Classic-McEliece", "BIKE", "HQC", "sntrup761")
 TERMS = bytes(32)
@@ -80,36 +81,36 @@ def test_a_misspelt_kem_gets_a_suggestion(oqs):
         kem.find("FrodoKEM976-AES")
 
 
-def test_diverse_works_and_raises_the_request_limit(oqs, deploy):
-    site = deploy()
+def test_diverse_works_and_raises_the_request_limit(oqs, serve):
+    site = serve()
     limit = exchange.request_limit(SCHEMES["diverse"])
 
     def status(size):
-        with httpx.Client(verify=probe_context(site.server.path), trust_env=False) as client:
+        with httpx.Client(verify=probe_context(site.path), trust_env=False) as client:
             return client.post(site.urls[0] + messages.PATH, content=bytes(size)).status_code
 
     assert status(limit) == 413
-    alice, bob = (site.enrol(site.invite(scheme="diverse")) for _ in range(2))
+    alice, bob = (site.enrol(scheme="diverse") for _ in range(2))
     assert (status(limit), status(limit + 1)) == (403, 413)
     alice.rekey()
-    site.assert_agrees(alice)
-    assert_linked(alice, bob)
-    assert_linked(bob, alice)
+    site.agree_with_server(alice)
+    agree(alice, bob)
+    agree(bob, alice)
     assert "liboqs" not in site.nodes[0].log.read_text()
 
 
-def test_a_scheme_of_every_family_works_through_a_server(oqs, deploy):
+def test_a_scheme_of_every_family_works_through_a_server(oqs, serve):
     names = json.dumps([family(prefix)[0] for prefix in FAMILIES])
-    own = f'schemes.all = {{shares = {names}, kems = {names}, signatures = ["ML-DSA-65"]}}\n'
-    site = deploy(settings=own)
-    alice, bob = (site.enrol(site.invite(scheme="all")) for _ in range(2))
+    own = f'[schemes]\nall = {{shares = {names}, kems = {names}, signatures = ["ML-DSA-65"]}}\n'
+    site = serve(tables=own)
+    alice, bob = (site.enrol(scheme="all") for _ in range(2))
     alice.rekey()
-    site.assert_agrees(alice)
-    assert_linked(alice, bob)
+    site.agree_with_server(alice)
+    agree(alice, bob)
 
 
 def test_schemes_lists_sizes_and_nothing_that_liboqs_prints(oqs, tmp_path):
-    result = run_ska("schemes", "--json", env=os.environ | {"SKA_DIR": str(tmp_path)})
+    result = ska("schemes", "--json", env={"SKA_DIR": str(tmp_path)})
     assert result.stderr == ""
     listed = json.loads(result.stdout)
     assert all(scheme["available"] for scheme in listed["schemes"])
@@ -132,12 +133,12 @@ def test_without_the_library_nothing_is_cloned_and_the_message_says_how(tmp_path
     git.chmod(0o755)
     env = os.environ | {"OQS_INSTALL_PATH": str(tmp_path), "SKA_DIR": str(tmp_path / "server")}
     env["PATH"] = f"{tmp_path}:{env['PATH']}"
-    assert run_ska("init", "--url", "https://localhost:8443", env=env).returncode == 0
+    assert ska("init", "--url", "https://localhost:8443", env=env).returncode == 0
 
-    refused = run_ska("invite", "a", "--scheme", "diverse", "-o", tmp_path / "invite", env=env)
+    refused = ska("invite", "a", "--scheme", "diverse", "-o", tmp_path / "invite", env=env)
     assert (refused.returncode, refused.stdout, refused.stderr.count("\n")) == (1, "", 1)
     assert "Install liboqs 0.16" in refused.stderr
-    listed = json.loads(run_ska("schemes", "--json", env=env).stdout)
+    listed = json.loads(ska("schemes", "--json", env=env).stdout)
     assert [row["scheme"] for row in listed["schemes"] if not row["available"]] == ["diverse"]
     assert not (tmp_path / "cloned").exists()
 

@@ -3,16 +3,16 @@
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
+from functools import partial
 
 import pytest
 
-from ska import Device
-from ska.device.transport.https import Https
 from ska.errors import Refused, Unavailable
-from ska.protocol.invite import Invite
-from tests.components.deployment import Deployment, assert_linked
+from tests.components.support import home_of, name_in
+from tests.harness import Deployment, agree
 from tests.harness.services import Postgres, wait_for
+from tests.harness.transports import Through, post, to_node
 
 ROUNDS = 4
 
@@ -27,7 +27,11 @@ def database():
 def site(kms, database, tmp_path_factory):
     options = {"kms": kms.config, "database": database.create_database()}
     with Deployment(tmp_path_factory.mktemp("nodes"), nodes=2, **options) as deployment:
-        yield deployment
+        yield deployment.start()
+
+
+def count(site, sql, *parameters):
+    return site.query(sql, *parameters)[0][0]
 
 
 def race(site, name, *contenders):
@@ -44,10 +48,10 @@ def race(site, name, *contenders):
             return refusal
 
     with ThreadPoolExecutor(len(contenders)) as pool:
-        with site.server.store.database.writing() as cursor:
+        with site.directory.store.database.writing() as cursor:
             cursor.execute("UPDATE devices SET counter = counter WHERE name = ?", name)
             outcomes = pool.map(attempt, contenders)
-            wait_for(lambda: site.count(waiting) == len(contenders), "both nodes to reach the row")
+            wait_for(lambda: count(site, waiting) == len(contenders), "both nodes to reach the row")
         return list(outcomes)
 
 
@@ -58,74 +62,62 @@ def winner(outcomes, reason):
 
 
 def counter(site, device):
-    return site.count("SELECT counter FROM devices WHERE name = ?", device.name)
+    return count(site, "SELECT counter FROM devices WHERE name = ?", device.name)
 
 
 def offers(site, device):
     sql = "SELECT COUNT(*) FROM links JOIN devices d ON d.id = issuer WHERE name = ?"
-    return site.count(sql + " AND collector <> ''", device.name)
-
-
-def send_by(monkeypatch, site, invite, send):
-    """Have `send(request, to)` carry each request, where `to(node, request)` reaches one node."""
-    exchange = Https.exchange
-    ca = Invite.decode(invite.read_bytes()).ca.decode()
-
-    def to(node, request):
-        with closing(Https([site.urls[node]], ca, str(site.server.path / "probe.pem"))) as way:
-            return exchange(way, request, 60)
-
-    monkeypatch.setattr(Https, "exchange", lambda _, request, patience: send(request, to))
+    return count(site, sql + " AND collector <> ''", device.name)
 
 
 def test_devices_on_different_nodes_link(site):
-    alice, bob = (site.enrol(site.only_at(site.invite(), node)) for node in (0, 1))
-    assert_linked(alice, bob)
-    assert_linked(bob, alice)
+    alice, bob = (site.enrol(transport=to_node(site, node)) for node in (0, 1))
+    agree(alice, bob)
+    agree(bob, alice)
 
 
 def test_one_invite_raced_on_both_nodes_has_one_winner(site):
     for _ in range(ROUNDS):
         invite = site.invite()
-        copies = [site.only_at(invite, node) for node in (0, 1)]
-        outcomes = race(site, invite.stem, *(lambda at=at: site.enrol(at) for at in copies))
-        site.assert_agrees(outcomes[winner(outcomes, "spent")])
+        contenders = (partial(site.use, invite, transport=to_node(site, node)) for node in (0, 1))
+        outcomes = race(site, name_in(invite), *contenders)
+        site.agree_with_server(outcomes[winner(outcomes, "spent")])
 
 
-def test_one_request_raced_on_both_nodes_takes_effect_once(site, monkeypatch):
+def test_one_request_raced_on_both_nodes_takes_effect_once(site):
     peer, invite = site.enrol(), site.invite()
     raced = []
 
-    def send(request, to):
-        first, second = race(site, invite.stem, lambda: to(0, request), lambda: to(1, request))
+    def send(request):
+        first, second = race(
+            site, name_in(invite), *(partial(post, site, request, node) for node in (0, 1))
+        )
         assert first == second
         raced.append(request)
         return first
 
-    with monkeypatch.context() as patch:
-        send_by(patch, site, invite, send)
-        device = site.enrol(invite)
-        for _ in range(3):
-            device.rekey()
-        key = device.session(peer.name)
+    device = site.use(invite, transport=Through(send))
+    for _ in range(3):
+        device.rekey()
+    key = device.session(peer.name)
     assert counter(site, device) == len(raced) - 1 >= 8
     assert offers(site, device) == 1
     assert peer.collect(device.name, key.id).reveal() == key.reveal()
 
 
-def test_two_calls_at_one_counter_on_both_nodes_have_one_winner(site, monkeypatch):
+def test_two_calls_at_one_counter_on_both_nodes_have_one_winner(site):
     peer = site.enrol()
     for _ in range(ROUNDS):
-        invite = site.invite()
-        device = site.enrol(invite)
+        device = site.enrol()
         peer.renew(device.name)
         device.collect(peer.name, peer.session(device.name).id)
-        before, nodes = counter(site, device), [0, 1]
+        before = counter(site, device)
         clone = shutil.copytree(device.home, f"{device.home}-clone")
-        with monkeypatch.context() as patch, Device.open(clone) as other:
-            send_by(patch, site, invite, lambda request, to, nodes=nodes: to(nodes.pop(), request))
-            contenders = (lambda each=each: each.session(peer.name) for each in (device, other))
-            outcomes = race(site, device.name, *contenders)
+        twins = [
+            site.open(home, transport=to_node(site, at))
+            for at, home in enumerate((device.home, clone))
+        ]
+        outcomes = race(site, device.name, *(partial(each.session, peer.name) for each in twins))
         key = outcomes[winner(outcomes, "cloned")]
         assert (counter(site, device), offers(site, device)) == (before + 1, 1)
         assert peer.collect(device.name, key.id).reveal() == key.reveal()
@@ -137,23 +129,23 @@ def test_a_device_moves_to_the_next_node(site):
     site.nodes[0].kill()
     try:
         before.rekey()
-        assert_linked(site.enrol(invite), before)
+        agree(site.use(invite, home_of(invite)), before)
     finally:
         site.nodes[0].start()
 
 
 def test_the_database_away_is_a_retryable_error(site, database):
     device, peer, invite = site.enrol(), site.enrol(), site.invite()
-    assert_linked(device, peer)
+    agree(device, peer)
     database.stop()
     try:
-        assert_linked(device, peer)
-        for attempt in (device.rekey, lambda: site.enrol(invite)):
+        agree(device, peer)
+        for attempt in (device.rekey, lambda: site.use(invite, home_of(invite))):
             with pytest.raises(Unavailable, match=r"cannot reach its store.*try again"):
                 attempt()
     finally:
         database.start()
-    assert_linked(device, site.enrol(invite))
+    agree(device, site.use(invite, home_of(invite)))
     assert all(database.password not in node.log.read_text() for node in site.nodes)
 
 
@@ -203,7 +195,7 @@ class Load:
             self.rounds[at] += 1
 
     def _enrol(self, invite):
-        device = retry(self.site.enrol, invite)
+        device = retry(self.site.use, invite, home_of(invite))
         self.devices.append(device)
         return device
 
@@ -214,7 +206,7 @@ class Load:
         assert len({key.id for key in keys}) == len({key.reveal() for key in keys}) == len(keys)
         for device in self.devices:
             device.rekey()
-            self.site.assert_agrees(device)
+            self.site.agree_with_server(device)
             seen = [event.event for event in self.site.server.audit(device=device.name)]
             # "caught up" would mean that a reply left before its commit.
             assert set(seen) == {"invited", "enrolled", "rekeyed"}

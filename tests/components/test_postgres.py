@@ -7,7 +7,7 @@ import pytest
 
 from ska.errors import ConfigError
 from ska.server.store.database import StoreUnavailable
-from tests.components.deployment import run_ska
+from tests.harness.commands import ska
 from tests.harness.services import free_port
 
 pytest.importorskip("psycopg", reason='psycopg is not installed: pip install ".[postgres]"')
@@ -16,7 +16,7 @@ from ska.server.store.postgres import Postgres, read_url
 
 
 def init(folder, url):
-    return run_ska("init", "--dir", folder, "--url", "https://localhost:8443", "--database", url)
+    return ska("init", "--dir", folder, "--url", "https://localhost:8443", "--database", url)
 
 
 def test_commits_are_durable_and_races_settle_whatever_the_servers_defaults(postgres):
@@ -52,7 +52,7 @@ def test_a_transaction_that_is_cut_fails_and_leaves_nothing(postgres):
     with closing(Postgres(url)) as database, closing(Postgres(url)) as admin:
         with pytest.raises(StoreUnavailable):
             cut_before_commit()
-        assert not database.has_table("things")
+        assert not database.columns("things")
 
 
 @pytest.mark.parametrize(
@@ -97,6 +97,6 @@ def test_init_explains_a_database_that_it_cannot_use_and_can_be_run_again(postgr
 
 def test_without_psycopg_the_message_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "psycopg", None)
-    monkeypatch.delitem(sys.modules, "ska.server.postgres")
+    monkeypatch.delitem(sys.modules, "ska.server.store.postgres")
     with pytest.raises(ConfigError, match=r"\.\[postgres\]"):
-        __import__("ska.server.postgres")
+        __import__("ska.server.store.postgres")

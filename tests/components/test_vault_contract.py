@@ -11,7 +11,6 @@ from ska.protocol import shares
 from ska.protocol.crypto.secret import Secret
 from ska.protocol.shares import WrapKey
 from ska.server.vault import VaultUnavailable
-from ska.server.vault import embedded as vaults
 from ska.server.vault.cosmian import CosmianVault
 from ska.server.vault.embedded import EmbeddedVault
 from tests.harness.services import Cosmian
@@ -24,7 +23,7 @@ TERMS = bytes(32)
 def open_vault(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("vault")
     if request.param == "embedded":
-        (folder / vaults.FILE).write_bytes(EmbeddedVault.encode({}))
+        EmbeddedVault(folder).create()
         yield lambda: EmbeddedVault(folder)
     elif request.param == "cosmian":
         shared = request.getfixturevalue("kms")

@@ -16,7 +16,8 @@ from ska.common.addresses import free_port
 from ska.errors import Unavailable
 from ska.server import Server
 from ska.server.throwaway import ServerProcess
-from tests.core.support import agree, ska_json
+from tests.harness import agree
+from tests.harness.commands import ska_json
 
 
 def make(folder):

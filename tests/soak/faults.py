@@ -63,7 +63,10 @@ class Faults:
     def _fill(self, disk, symptom):
         failures = self._ledger.failures
         # Otherwise SQLite would go on for a while in the space that its log already has.
-        with suppress(SkaError), self._world.sites[0].server.store.database.reading() as cursor:
+        with (
+            suppress(SkaError),
+            self._world.sites[0].server.directory.store.database.reading() as cursor,
+        ):
             cursor.query("PRAGMA wal_checkpoint(TRUNCATE)")
         # With a little room, a change to several files fails half way.
         disk.fill(spare_pages=self._random.randrange(8))

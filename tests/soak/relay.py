@@ -11,7 +11,6 @@ import httpx
 
 from ska.protocol.messages import PATH
 from ska.server import directory
-from ska.server.http import supervisor
 from ska.server.throwaway import probe_context
 
 
@@ -20,7 +19,7 @@ class Relay(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", port), _Handler)
         self.tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=path / directory.CA)
         self.tls.verify_mode = ssl.CERT_REQUIRED
-        self.tls.load_cert_chain(path / supervisor.CREDENTIAL)
+        self.tls.load_cert_chain(path / directory.CREDENTIAL)
         self.orders = deque()
         self._client = httpx.Client(verify=probe_context(path), trust_env=False, timeout=30)
         self._nodes = nodes

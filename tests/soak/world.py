@@ -20,8 +20,8 @@ from ska.common.addresses import free_port
 from ska.errors import SkaError
 from ska.server import Server
 from ska.server.throwaway import ServerProcess
+from tests.harness import configure
 from tests.harness.services import Cosmian, Postgres
-from tests.operations.support import configure
 from tests.soak.clock import Clock
 from tests.soak.hand import Failed, Hand, describe
 from tests.soak.relay import Relay

@@ -1,3 +1,4 @@
+import io
 import os
 import stat
 from pathlib import Path
@@ -7,9 +8,13 @@ import pytest
 from ska.errors import InputError, SkaError, StorageError
 from ska.protocol.encoding import join, split
 from ska.server import backup, restore
-from ska.server.store import tables
+from ska.server.admin import backup_file
 from ska.server.vault.embedded import EmbeddedVault
-from tests.operations.support import call
+from tests.server.support import (
+    back_up,
+    bring_back,
+    call,
+)
 
 MAGIC = b"SKA backup\n"
 
@@ -17,63 +22,62 @@ MAGIC = b"SKA backup\n"
 def test_backup_is_private_and_shows_no_secret_or_name(site):
     site.enrol("alice-the-device")
     site.invite("bob-the-invite")
-    file = Path(site.backup())
+    file = Path(back_up(site))
     assert stat.S_IMODE(file.stat().st_mode) == 0o600
-    with site.server.store.reading() as records:
+    with site.directory.store.reading() as records:
         secrets = [
             key.reveal()
             for name in ("alice-the-device", "bob-the-invite")
-            for key in records.named(name).keys
+            for key in records.devices.keys(records.devices.named(name))
             if key
         ]
-        sealer = site.server.store.sealer
-        secrets.append(sealer.key(records.cursor, sealer.current(records.cursor)).reveal())
+        keys = records.storage_keys
+        secrets.append(keys.key(keys.current().generation).reveal())
     assert len(secrets) == 6
     assert not any(secret in file.read_bytes() for secret in (*secrets, b"alice-the-device"))
 
 
 def test_backup_does_not_open_without_the_vault(plain):
-    file = plain.backup()
-    (plain.path / "vault.json").write_bytes(EmbeddedVault.encode({}))
+    file = back_up(plain)
+    (plain.path / "vault.json").unlink()
+    EmbeddedVault(plain.path).create()
     with pytest.raises(SkaError, match="needs the vault"):
         restore.check(plain.path, file)
 
 
 def test_backup_never_overwrites_and_leaves_nothing_when_it_fails(plain):
     plain.enrol("alice")
-    file = Path(plain.backup())
+    file = Path(back_up(plain))
     content, listing = file.read_bytes(), os.listdir(plain.scratch)
     with pytest.raises(StorageError, match="already exists"):
         backup.write(plain.server, file)
     plain.execute("UPDATE devices SET secrets = ?", bytes(100))
     with pytest.raises(SkaError, match="damaged"):
-        plain.backup()
+        back_up(plain)
     assert (file.read_bytes(), os.listdir(plain.scratch)) == (content, listing)
 
 
-def test_backup_sees_one_moment_while_calls_go_on(site, monkeypatch):
-    devices = [site.enrol(name) for name in "abc"]
-    monkeypatch.setattr(tables, "PAGE", 1)
-    pages = backup.device_pages
+def test_backup_sees_one_moment_while_calls_go_on(site):
+    devices, file = [site.enrol(name) for name in "abc"], site.file()
+    before = site.query("SELECT counter FROM devices ORDER BY name")
 
-    def with_calls_between(cursor):
-        for page in pages(cursor):
-            yield page
+    class WithCallsBetween(io.FileIO):
+        def write(self, data):
             for device in devices:
                 call(device)
+            return super().write(data)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(backup, "device_pages", with_calls_between)
-        file = site.backup()
-    assert site.query("SELECT counter FROM devices") == [(3,)] * 3
+    with WithCallsBetween(file, "w") as stream:
+        backup.write(site.server, stream)
+    assert site.query("SELECT counter FROM devices ORDER BY name") > before
     site.lose_store()
-    site.restore(file)
-    assert site.query("SELECT counter FROM devices") == [(0,)] * 3
+    bring_back(site, file)
+    assert site.query("SELECT counter FROM devices ORDER BY name") == before
 
 
 def test_every_altered_byte_and_every_cut_is_refused(plain):
     plain.invite("alice")
-    good = Path(plain.backup()).read_bytes()
+    good = Path(back_up(plain)).read_bytes()
     frames = split(good.removeprefix(MAGIC))
     flipped = [good[:at] + bytes([good[at] ^ 0x41]) + good[at + 1 :] for at in range(len(good))]
     dropped = [MAGIC + join(*frames[:at], *frames[at + 1 :]) for at in range(len(frames))]
@@ -90,7 +94,7 @@ def test_every_altered_byte_and_every_cut_is_refused(plain):
 
 def test_later_format_asks_for_an_update(plain, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(backup, "FORMAT", 2)
-        file = plain.backup()
-    with pytest.raises(InputError, match=r"format 2 .* update SKA"):
-        plain.restore(file)
+        patch.setattr(backup_file, "FORMAT", 99)
+        file = back_up(plain)
+    with pytest.raises(InputError, match=r"format 99 .* update SKA"):
+        bring_back(plain, file)

@@ -1,6 +1,5 @@
 """The limits, the metrics, the log and the stop, against a real `ska serve`."""
 
-import json
 import os
 import re
 import select
@@ -10,59 +9,47 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import psutil
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
-from ska.common.addresses import free_port
-from ska.device.transport.https import Https
 from ska.errors import Unavailable
 from ska.protocol import messages
 from ska.protocol.crypto.secret import Secret
 from ska.protocol.messages import Header, Kind
-from ska.protocol.scheme import Cost
 from ska.server.http import handler
 from ska.server.service import throttle, upkeep
-from ska.server.throwaway import SERVE, ServerProcess, probe_context
+from ska.server.throwaway import SERVE, ServerProcess
+from tests.harness import Clock, agree
 from tests.harness.services import wait_for
-from tests.operations.support import agree, call
+from tests.harness.transports import Through
+from tests.server.support import (
+    PATIENCE,
+    call,
+    log_of,
+    scrape,
+    tcp,
+    tls,
+    tls_client,
+    until_closed,
+    wait_for_metric,
+    workers,
+)
 
+POST = f"POST {messages.PATH} HTTP/1.1\r\nhost: ska\r\n"
 OTHER_ADDRESS = "127.0.0.2"
-PATIENCE = 30
-
-
-def tcp(site, source="127.0.0.1"):
-    return socket.create_connection(("127.0.0.1", site.port), PATIENCE, (source, 0))
-
-
-def tls(site, source="127.0.0.1"):
-    return probe_context(site.path).wrap_socket(tcp(site, source), server_hostname="127.0.0.1")
-
-
-def tls_client(site):
-    return httpx.Client(verify=probe_context(site.path), trust_env=False, timeout=PATIENCE)
 
 
 def is_healthy(site):
     with suppress(httpx.TransportError), tls_client(site) as client:
-        return client.get(site.url + "/health").is_success
+        return client.get("/health").is_success
     return False
 
 
 def head(length):
-    return f"POST /v1/messages HTTP/1.1\r\nhost: ska\r\ncontent-length: {length}\r\n\r\n".encode()
-
-
-def until_closed(connection):
-    received = b""
-    try:
-        while data := connection.recv(4096):
-            received += data
-    except (ConnectionError, BrokenPipeError):
-        pass
-    return received
+    return f"{POST}content-length: {length}\r\n\r\n".encode()
 
 
 def readable(connections):
@@ -72,37 +59,10 @@ def readable(connections):
     return len(poller.poll(0))
 
 
-def scrape(site):
-    text = httpx.get(f"http://{site.server.config.metrics}/metrics", trust_env=False).text
-    return {
-        (sample.name, *(value for _, value in sorted(sample.labels.items()))): sample.value
-        for family in text_string_to_metric_families(text)
-        for sample in family.samples
-    }
-
-
-def wait_for_metric(site, value, *name):
-    wait_for(lambda: scrape(site).get(name) == value, f"{name} to be {value}", PATIENCE)
-
-
-def workers(process):
-    children = psutil.Process(process.pid).children()
-    return [child for child in children if "spawn_main" in str(child.as_dict(["cmdline"]))]
-
-
-def log_of(process):
-    return [json.loads(line) for line in process.log.read_text().splitlines()]
-
-
-@pytest.fixture
-def metered(make_site):
-    return lambda *kind, **more: make_site(*kind, metrics=f"127.0.0.1:{free_port()}", **more)
-
-
 @pytest.mark.parametrize("kind", ["embedded-sqlite", "embedded-postgres"])
 def test_metrics_add_up_over_workers_and_outlive_one(metered, kind):
-    site = metered(kind)
-    with site.process(workers=2) as process:
+    site = metered(kind, workers=2)
+    with site.nodes[0] as process:
         wait_for_metric(site, 2, "ska_workers")
         for number in range(20):
             site.enrol(f"d{number}")
@@ -128,24 +88,24 @@ def test_metrics_add_up_over_workers_and_outlive_one(metered, kind):
 def test_taken_metrics_port_is_named(metered):
     site = metered()
     with socket.create_server(site.server.config.metrics), pytest.raises(Unavailable) as error:
-        site.process().start()
+        site.nodes[0].start()
     assert "metrics in ska.toml" in str(error.value)
 
 
-def test_oversized_requests_are_refused_before_they_are_read(make_site):
-    site = make_site()
-    chunked = b"POST /v1/messages HTTP/1.1\r\nhost: ska\r\ntransfer-encoding: chunked\r\n\r\n"
+def test_oversized_requests_are_refused_before_they_are_read(deploy):
+    site = deploy(nodes=1)
+    chunked = f"{POST}transfer-encoding: chunked\r\n\r\n".encode()
     long_head = b"GET /health HTTP/1.1\r\nhost: ska\r\nx: " + b"x" * 16_384
-    with site.process():
+    with site.nodes[0]:
         for request, status in ((head(10**12), b"413"), (chunked, b"411"), (long_head, b"431")):
             with tls(site) as connection:
                 connection.sendall(request)
                 assert until_closed(connection).split()[1] == status
 
 
-def test_slow_clients_are_cut_off_and_hold_up_nobody(make_site):
-    site = make_site(client_timeout=2)
-    with site.process(), ExitStack() as stack:
+def test_slow_clients_are_cut_off_and_hold_up_nobody(deploy):
+    site = deploy(client_timeout=2, nodes=1)
+    with site.nodes[0], ExitStack() as stack:
         no_handshake = stack.enter_context(tcp(site))
         silent, half_head, idle, *half_bodies = (stack.enter_context(tls(site)) for _ in range(13))
         half_head.sendall(head(100)[:20])
@@ -160,7 +120,7 @@ def test_slow_clients_are_cut_off_and_hold_up_nobody(make_site):
 
 def test_surplus_connections_are_taken_from_the_address_with_most(metered):
     site = metered(max_connections=8)
-    with site.process() as process, ExitStack() as stack:
+    with site.nodes[0] as process, ExitStack() as stack:
         call(alice := site.enrol("alice"))
         crowd = [stack.enter_context(tcp(site, OTHER_ADDRESS)) for _ in range(50)]
         wait_for(lambda: scrape(site)["ska_connections_dropped_total",] >= 43, "the surplus to go")
@@ -170,36 +130,40 @@ def test_surplus_connections_are_taken_from_the_address_with_most(metered):
     assert {line["client"] for line in warnings} == {OTHER_ADDRESS}
 
 
-def test_low_limit_on_open_files_is_raised_or_heeded(make_site):
-    site = make_site()
+def test_low_limit_on_open_files_is_raised_or_heeded(deploy):
+    site = deploy(nodes=1)
     limited = ["sh", "-c", 'ulimit -Sn 64 && ulimit -Hn 400 && exec "$@"', "sh", *SERVE]
-    process = ServerProcess(site.path, site.url, "--workers", "1", command=limited)
+    process = ServerProcess(site.path, site.urls[0], "--workers", "1", command=limited)
     with process, ExitStack() as stack:
         assert workers(process)[0].rlimit(psutil.RLIMIT_NOFILE) == (400, 400)
         crowd = [stack.enter_context(tcp(site, OTHER_ADDRESS)) for _ in range(600)]
-        wait_for(lambda: readable(crowd) >= 600 - 204, "the surplus to go", PATIENCE)
+        wait_for(lambda: readable(crowd) >= 600 - 272, "the surplus to go", PATIENCE)
         wait_for(lambda: is_healthy(site), "the worker to accept again", PATIENCE)
         call(site.enrol("alice"))
-    assert log_of(process)[0]["max_connections"] == 204
+    assert log_of(process)[0]["max_connections"] == 272
 
 
-def test_noisy_device_is_refused_and_others_are_served(make_site, monkeypatch):
-    site, sent, exchange = make_site(max_call_rate=10), [], Https.exchange
-    with site.process(), tls_client(site) as client:
-        noisy, quiet = site.enrol("noisy"), site.enrol("quiet")
-        monkeypatch.setattr(Https, "exchange", lambda *a: sent.append(a[1]) or exchange(*a))
-        call(noisy)
-        repeat = client.build_request("POST", site.url + messages.PATH, content=sent[0])
-        wait_for(lambda: client.send(repeat).status_code == 429, "the noisy device's refusal")
+def test_noisy_device_is_refused_and_others_are_served(deploy):
+    site = deploy(nodes=1, max_call_rate=10)
+    with site.nodes[0], tls_client(site) as client:
+        noisy, quiet, statuses = site.enrol("noisy"), site.enrol("quiet"), []
+
+        def impatient(request):
+            while (answer := client.post(messages.PATH, content=request)).status_code != 200:
+                statuses.append(answer.status_code)
+            return answer.content
+
+        hasty = site.open(noisy.home, transport=Through(impatient))
+        wait_for(lambda: call(hasty) or statuses, "the noisy device's refusal")
+        assert set(statuses) == {429}
         call(quiet)
         # A real device waits its turn and loses nothing.
         call(noisy)
 
 
-def test_throttle_allows_a_burst_and_then_the_rate(monkeypatch):
-    now = [0.0]
-    monkeypatch.setattr(throttle.time, "monotonic", lambda: now[0])
-    limit = throttle.Throttle(8)
+def test_throttle_allows_a_burst_and_then_the_rate():
+    clock = Clock(SimpleNamespace(monotonic=lambda: 0))
+    limit = throttle.Throttle(8, clock)
 
     def admitted(device):
         for count in range(1000):
@@ -210,14 +174,14 @@ def test_throttle_allows_a_burst_and_then_the_rate(monkeypatch):
         return None
 
     assert (admitted(b"noisy"), admitted(b"noisy"), admitted(b"quiet")) == (33, 0, 33)
-    now[0] += 1
+    clock.advance(1)
     limit.forget_idle()
     assert admitted(b"noisy") == 8
 
 
-def test_full_lane_refuses_only_the_address_that_filled_it(make_site, postgres):
-    site, surplus = make_site("embedded-postgres"), 20
-    with site.process(), ExitStack() as stack, ThreadPoolExecutor() as pool:
+def test_full_queue_refuses_only_the_address_that_filled_it(deploy, postgres):
+    site, surplus = deploy("embedded-postgres", nodes=1), 20
+    with site.nodes[0], ExitStack() as stack, ThreadPoolExecutor() as pool:
         alice = site.enrol("alice")
         crowd = [
             stack.enter_context(tls(site, OTHER_ADDRESS)) for _ in range(handler.CROWDED + surplus)
@@ -228,7 +192,7 @@ def test_full_lane_refuses_only_the_address_that_filled_it(make_site, postgres):
                     Secret(bytes(32)), Header(Kind.CALL, os.urandom(16), 0), b""
                 )
                 connection.sendall(head(len(request)) + request)
-            log = site.path / "serve.log"
+            log = site.nodes[0].log
             wait_for(lambda: log.read_text().count('"busy"') == surplus, "the refusals")
             served = pool.submit(call, alice)
         served.result()
@@ -236,21 +200,8 @@ def test_full_lane_refuses_only_the_address_that_filled_it(make_site, postgres):
     assert statuses == [b"403"] * handler.CROWDED + [b"429"] * surplus
 
 
-def test_calls_go_on_while_enrolments_wait_for_the_vault(make_site, kms):
-    site = make_site("cosmian-sqlite")
-    with site.process(), ThreadPoolExecutor(8) as pool:
-        alice, bob = site.enrol("alice"), site.enrol("bob")
-        invites = [site.invite(f"d{number}") for number in range(8)]
-        with kms.frozen():
-            waiting = [pool.submit(site.use, invite) for invite in invites]
-            time.sleep(0.5)
-            agree(alice, bob)
-            assert not any(each.done() for each in waiting)
-        assert len({each.result().name for each in waiting}) == 8
-
-
-def test_links_are_limited_for_each_device(make_site, connect):
-    site = connect(make_site(max_links=3))
+def test_links_are_limited_for_each_device(deploy):
+    site = deploy(max_links=3)
     alice, bob, _ = map(site.enrol, ("alice", "bob", "carol"))
     key = alice.session("bob")
     call(alice)
@@ -259,37 +210,41 @@ def test_links_are_limited_for_each_device(make_site, connect):
     agree(bob, alice)
     bob.collect("alice", key.id)
     alice.session("carol")
-    upkeep.purge(site.server, int(time.time()) + 3601)
+    site.time.advance(site.server.config.link_lifetime + 1)
+    upkeep.purge(site.directory)
     assert site.query("SELECT COUNT(*) FROM links") == [(0,)]
 
 
 @pytest.mark.parametrize("kind", ["embedded-sqlite", "embedded-postgres"])
-def test_audit_log_keeps_its_latest_rows_whatever_their_ids(make_site, kind):
-    site = make_site(kind, max_audit_rows=100)
-    with site.server.store.writing() as records:
+def test_audit_log_keeps_its_latest_rows_whatever_their_ids(deploy, kind):
+    site = deploy(kind, max_audit_rows=100)
+    with site.directory.store.writing() as records:
         for number in range(300):
-            records.audit(number, "test", "")
+            records.audit.add(number, "test", "")
     site.execute("DELETE FROM audit WHERE at >= 150 AND at < 299 AND event = 'test'")
-    upkeep.purge(site.server, 0)
+    upkeep.purge(site.directory)
     assert [event.at for event in site.server.audit()] == [*range(51, 150), 299]
 
 
-def test_rush_of_costly_enrolments_takes_the_memory_of_one_and_stalls_nothing(make_site):
-    site, cost_kib, count = make_site(), 64 * 1024, 8
+def test_rush_of_costly_enrolments_takes_the_memory_of_one_and_stalls_nothing(deploy):
+    site, cost_kib, count = deploy(nodes=1), 64 * 1024, 8
 
     def peak_kib():
         status = Path(f"/proc/{worker.pid}/status").read_text()
         return int(re.search(r"VmHWM:\s*(\d+)", status)[1])
 
-    with site.process() as process, ThreadPoolExecutor(count) as pool, tls_client(site) as client:
+    with site.nodes[0] as process, ThreadPoolExecutor(count) as pool, tls_client(site) as client:
         call(alice := site.enrol("alice"))
         [worker] = workers(process)
-        site.server.config = site.server.config._replace(cost=Cost(3, cost_kib, 1))
+        file = site.path / "ska.toml"
+        light = "passes = 1\nmemory_kib = 64\n"
+        file.write_text(file.read_text().replace(light, f"passes = 3\nmemory_kib = {cost_kib}\n"))
+        site.configure()
         invites, before = [site.invite(f"d{number}") for number in range(count)], peak_kib()
         rush = [pool.submit(site.use, invite) for invite in invites]
         while not all(each.done() for each in rush):
             call(alice)
-            client.get(site.url + "/health").raise_for_status()
+            client.get("/health").raise_for_status()
             time.sleep(0.01)
         assert len({each.result().name for each in rush}) == count
         assert 0.8 * cost_kib < peak_kib() - before < 1.5 * cost_kib
@@ -299,10 +254,10 @@ def test_rush_of_costly_enrolments_takes_the_memory_of_one_and_stalls_nothing(ma
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_stop_answers_what_is_under_way(make_site, monkeypatch, number):
-    site = make_site()
+def test_stop_answers_what_is_under_way(deploy, number):
+    site = deploy(nodes=1)
 
-    def across_the_stop(_, request, __):
+    def across_the_stop(request):
         with tls(site) as connection:
             connection.sendall(head(len(request))[:-2] + b"expect: 100-continue\r\n\r\n")
             assert connection.recv(100).startswith(b"HTTP/1.1 100")
@@ -313,10 +268,9 @@ def test_stop_answers_what_is_under_way(make_site, monkeypatch, number):
             connection.sendall(request)
             return until_closed(connection).partition(b"\r\n\r\n")[2]
 
-    monkeypatch.setattr(Https, "exchange", across_the_stop)
-    with site.process() as process, tls(site) as idle:
+    with site.nodes[0] as process, tls(site) as idle:
         [worker] = workers(process)
-        assert site.enrol("alice").name == "alice"
+        assert site.enrol("alice", transport=Through(across_the_stop)).name == "alice"
         assert process.stop() == 0
     assert not worker.is_running()
     log = log_of(process)

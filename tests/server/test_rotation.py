@@ -1,5 +1,4 @@
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,8 +7,14 @@ from ska.errors import SkaError, Unavailable
 from ska.server import Server, restore, rotation
 from ska.server.service import upkeep
 from ska.server.store import tables
+from ska.server.store.records import Store
 from ska.server.vault import VaultUnavailable
-from tests.operations.support import agree, call
+from tests.harness import agree
+from tests.harness.commands import refused
+from tests.server.support import (
+    back_up,
+    call,
+)
 
 DAY = 86_400
 GENERATIONS = "SELECT generation FROM devices UNION SELECT generation FROM links"
@@ -39,27 +44,30 @@ def test_old_wrap_keys_are_erased_once_their_invites_are_settled(site):
     [(handle,)] = site.query("SELECT handle FROM wrap_keys WHERE kem = 'ML-KEM-768'")
     probe = [(handle, "ML-KEM-768", bytes(1088))]
     rotation.rotate(site.server)
-    site.server.vault.unwrap(probe)
+    site.directory.vault.unwrap(probe)
     site.use(invite)
-    upkeep.destroy_retired_keys(site.server, int(time.time()))
+    upkeep.run(site.directory)
     assert site.query("SELECT COUNT(*) FROM wrap_keys") == [(2,)]
     with pytest.raises(SkaError):
-        site.server.vault.unwrap(probe)
+        site.directory.vault.unwrap(probe)
 
 
 def test_invite_from_a_node_with_a_fast_clock_keeps_its_wrap_keys(site):
+    site.server_clock.skew = 3600
     invite = site.invite("alice")
-    site.execute("UPDATE devices SET invited = invited + 3600")
+    site.server_clock.skew = 0
     rotation.rotate(site.server)
     call(site.use(invite))
 
 
 def test_old_storage_key_is_kept_for_backup_days(site):
-    alice, file, now = site.enrol("alice"), site.backup(), int(time.time())
+    alice, file = site.enrol("alice"), back_up(site)
     rotation.rotate(site.server)
-    upkeep.destroy_retired_keys(site.server, now + 29 * DAY)
+    site.time.advance(29 * DAY)
+    upkeep.run(site.directory)
     assert restore.check(site.path, file).devices == 1
-    upkeep.destroy_retired_keys(site.server, now + 31 * DAY)
+    site.time.advance(2 * DAY)
+    upkeep.run(site.directory)
     with pytest.raises(VaultUnavailable, match="backup_days"):
         restore.check(site.path, file)
     alice.rekey()
@@ -68,34 +76,35 @@ def test_old_storage_key_is_kept_for_backup_days(site):
 def test_rotation_that_is_cut_short_loses_nothing(site, monkeypatch):
     alice = site.enrol("alice")
     with monkeypatch.context() as patch:
-        patch.setattr(rotation, "reseal", lambda _: 0)
+        patch.setattr(Store, "reseal", lambda _: 0)
         rotation.rotate(site.server)
-    upkeep.destroy_retired_keys(site.server, int(time.time()) + 31 * DAY)
+    site.time.advance(31 * DAY)
+    upkeep.destroy_retired_keys(site.directory)
     with Server.open(site.path) as fresh:
         assert rotation.rotate(fresh).records_resealed == 2
     call(alice)
 
 
 def test_resealing_does_not_undo_a_call_that_overtakes_it(site, monkeypatch):
-    alice, pages = site.enrol("alice"), tables.pages
+    alice, pages = site.enrol("alice"), tables.Rows.pages
 
-    def overtaken(cursor, table, *rest):
-        for page in pages(cursor, table, *rest):
-            if table == "devices":
-                call(alice)
+    def overtaken(*arguments):
+        for page in pages(*arguments):
+            call(alice)
             yield page
 
-    monkeypatch.setattr(tables, "pages", overtaken)
+    monkeypatch.setattr(tables.Rows, "pages", overtaken)
     rotation.rotate(site.server)
     call(alice)
+    assert ("caught up", "alice") not in site.events()
 
 
-def test_rotation_without_the_vault_changes_nothing(make_site, kms):
-    site = make_site("cosmian-sqlite")
+def test_rotation_without_the_vault_changes_nothing(deploy, kms):
+    site = deploy("cosmian-sqlite")
     before = site.dump()
     kms.stop()
     try:
-        assert "Traceback" not in site.ska("rotate", status=1)
+        assert "out of reach" in refused("rotate", "--dir", site.path)
     finally:
         kms.start()
     assert site.dump() == before
@@ -104,8 +113,8 @@ def test_rotation_without_the_vault_changes_nothing(make_site, kms):
 @pytest.mark.parametrize(
     "kind", ["embedded-sqlite", "embedded-postgres", "cosmian-sqlite", "cosmian-postgres"]
 )
-def test_rotations_under_load_cause_no_failure(make_site, kind):
-    site, done = make_site(kind), threading.Event()
+def test_rotations_under_load_cause_no_failure(deploy, kind):
+    site, done = deploy(kind, nodes=1, workers=2), threading.Event()
 
     def keep_calling(device):
         count = 0
@@ -130,7 +139,7 @@ def test_rotations_under_load_cause_no_failure(make_site, kind):
             done.wait(0.02)
         return count
 
-    with site.process(workers=2), ThreadPoolExecutor() as pool:
+    with site.nodes[0], ThreadPoolExecutor() as pool:
         loads = [pool.submit(keep_calling, site.enrol(name)) for name in ("alice", "bob")]
         loads.append(pool.submit(keep_enrolling))
         try:
