@@ -223,6 +223,8 @@ class Reader:
                 kind, *encoded = split(unseal(self._key, labels.BACKUP, self._frame(), associated))
                 if kind == _END:
                     break
+                if kind not in (_DEVICES, _EVENTS):
+                    raise Malformed
                 rows = list(map(_decode, encoded))
                 columns = _COLUMNS_OF_FORMAT_1[kind].split() if self._format == 1 else rows.pop(0)
                 named = [dict(zip(columns, row, strict=True)) for row in rows]

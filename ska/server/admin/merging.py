@@ -25,6 +25,7 @@ class Merge:
         self._generation = records.storage_keys.current().generation
         self._lost_generations: set[int] = set()
         self._revoked_names: set[str] = set()
+        self._revoked_ids: set[object] = set()
         self._store_is_older = False
         self.damaged = self.invites_voided = self.links_voided = 0
 
@@ -106,8 +107,11 @@ class Merge:
     def _set_aside(self, row: DeviceRow, *, sound: bool) -> None:
         self._devices.set_aside(row)
         self.damaged += 1
-        if sound and row.status == REVOKED:
-            self._devices.rows.add(row._replace(generation=0, secrets=b""))
+        if row.status == REVOKED:
+            # Even a damaged row is believed in this, as it only takes a right away.
+            self._revoked_ids.add(row.id)
+            if sound:
+                self._devices.rows.add(row._replace(generation=0, secrets=b""))
 
     def _merge_devices(self, page: list[SavedDevice]) -> None:
         devices = self._devices
@@ -116,7 +120,10 @@ class Merge:
         holders = {row.name: row.id for row in live if row.status != REVOKED}
         wanted = []
         for row, keys, _ in page:
-            if ours := held.get(row.id):
+            if (ours := held.get(row.id)) and not ours.secrets:
+                # The backup's MAC keys let the server tell the device that it is revoked.
+                self._revoked_ids.add(row.id)
+            elif ours:
                 # Counters compare only within one chain: a thief can run up an old one's.
                 is_later = (row.keyed or 0, row.counter) > (ours.keyed or 0, ours.counter)
                 if ours.status == REVOKED or not is_later:
@@ -124,6 +131,7 @@ class Merge:
                 self._store_is_older = True
             superseded = (
                 row.status == REVOKED
+                or row.id in self._revoked_ids
                 or row.name in self._revoked_names
                 or holders.get(row.name, row.id) != row.id
             )
