@@ -256,7 +256,9 @@ def test_being_refused_is_retryable_and_ends_with_the_right_certificate(
     site = serve(kms=own_kms.config)
     site.enrol()
     invite = site.invite()
-    own_kms.restart()  # A kept connection would go on under the old certificate.
+    own_kms.stop()
+    assert_retryable(site, invite)  # Credentials are read again after a failure.
+    own_kms.start()
     with replaced_certificate(own_kms, subject, *signer):
         assert_retryable(site, invite)
     site.agree_with_server(site.use(invite, home_of(invite)))
@@ -295,7 +297,9 @@ def test_an_api_token_signs_in_and_can_be_replaced_while_serving(own_kms, serve,
         site.agree_with_server(site.enrol())
         invite = site.invite()
         token_file.write_text("wrong")
-        kms.restart()
+        kms.stop()
+        assert_retryable(site, invite)
+        kms.start()
         assert_retryable(site, invite)
         token_file.write_text(token)
         site.agree_with_server(site.use(invite, home_of(invite)))

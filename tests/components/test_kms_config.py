@@ -57,7 +57,7 @@ def test_the_shipped_file_shows_every_setting_with_its_default():
         (URL + 'key = "other.key"\ntoken_file = "token"', "no way to sign in"),
         (URL + 'token_file = "token"\nowner_certificate = "both.pem"', "an owner needs"),
         (URL + 'token = "hunter2"', "token_file"),
-        ("[http]\nport = 9998", "kms-config/client.toml"),
+        ("[http]\nport = 9998", "'http' is not a setting; the settings are"),
         ('url = "http://localhost:9998"\ntoken_file = "token"', "https://HOST:PORT"),
         ('url = "https://ska:hunter2@localhost"\ntoken_file = "token"', "https://HOST:PORT"),
         (URL + "token_file = 7", "text in quotes"),

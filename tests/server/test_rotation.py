@@ -14,6 +14,7 @@ from tests.harness.commands import refused
 from tests.server.support import (
     back_up,
     call,
+    operate,
 )
 
 DAY = 86_400
@@ -143,7 +144,7 @@ def test_rotations_under_load_cause_no_failure(deploy, kind):
         loads = [pool.submit(keep_calling, site.enrol(name)) for name in ("alice", "bob")]
         loads.append(pool.submit(keep_enrolling))
         try:
-            for rotated in [pool.submit(site.ska, "rotate") for _ in range(3)]:
+            for rotated in [pool.submit(operate, site, "rotate") for _ in range(3)]:
                 assert rotated.result()["wrap_keys"] == ["ML-KEM-768", "X25519"]
         finally:
             done.set()
