@@ -30,13 +30,13 @@ EXPERIMENTS = {
     "tls": ("bench.tls.command", "weigh SKA against post-quantum TLS 1.3"),
     "primitives": ("bench.primitives", "time KEMs and signatures"),
     "agent": ("bench.agent", "time key delivery through the agent"),
-    "peers": ("bench.peers.command", "measure other systems beside SKA"),
+    "peers": ("bench.baselines.command", "measure other systems beside SKA"),
 }
 TOOLS = {
     "report": ("bench.report", "turn result files into an HTML page, CSV or images"),
     "compare": ("bench.compare", "say which differences between two result files are real"),
 }
-KIT = {"jinja2", "matplotlib", "numba", "numpy", "OpenSSL", "psutil", "rich", "scipy"}
+KIT = {"jinja2", "matplotlib", "numba", "numpy", "psutil", "rich", "scipy"}
 INTERRUPTED = 128 + signal.SIGINT
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-PACKAGES = ("quantum-ska", "cryptography", "argon2-cffi", "pynacl", "granian", "pyopenssl", "scipy")
+PACKAGES = ("quantum-ska", "cryptography", "argon2-cffi", "pynacl", "granian", "scipy")
 CAN_CONFINE = hasattr(os, "sched_setaffinity")
 
 

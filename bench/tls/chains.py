@@ -1,60 +1,87 @@
-"""Throwaway certificate chains, written as PEM files for the two ends to load."""
+"""Throwaway certificate chains, in any algorithm that the chosen OpenSSL can sign with.
+
+`cryptography` lays out each certificate. OpenSSL then puts in the key and signs, as it alone
+knows SLH-DSA and the algorithms of providers.
+"""
 
 import os
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat import asn1
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, mldsa, rsa
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
-from bench.tls.contenders import SIZE_ONLY, STAND_IN_SIZES, Contender
+from bench.errors import UsageError
+from bench.tls.contenders import Contender, signature_of
+from bench.tls.library import Library
 
 SERVER_NAME = "server.test"
-# OpenSSL refuses a longer Certificate message, and pyOpenSSL cannot raise the limit.
+# OpenSSL refuses a longer Certificate message, and `cryptography` cannot raise the limit.
 MAX_CHAIN_BYTES = 100 * 1024
 DUMMY_BYTES = 1000
 # A certificate in a TLS 1.3 chain is framed by its length and an empty list of extensions.
 FRAMING_BYTES = 5
 # Under the enterprise number that RFC 5612 reserves for examples.
 PADDING_OID = x509.ObjectIdentifier("1.3.6.1.4.1.32473.1")
-PADDING_OVERHEAD = 19
+_MAX_PEM_BYTES = 1 << 24
 
-GENERATORS: dict[str, Callable[[], Any]] = {
+_GENERATORS: dict[str, Callable[[], Any]] = {
     "rsa2048": lambda: rsa.generate_private_key(65537, 2048),
     "p256": lambda: ec.generate_private_key(ec.SECP256R1()),
+    "p384": lambda: ec.generate_private_key(ec.SECP384R1()),
+    "p521": lambda: ec.generate_private_key(ec.SECP521R1()),
     "ed25519": ed25519.Ed25519PrivateKey.generate,
     "mldsa44": mldsa.MLDSA44PrivateKey.generate,
     "mldsa65": mldsa.MLDSA65PrivateKey.generate,
     "mldsa87": mldsa.MLDSA87PrivateKey.generate,
 }
+_DIGESTS = {"rsa2048": b"SHA256", "p256": b"SHA256", "p384": b"SHA384", "p521": b"SHA512"}
+# The shipped OpenSSL signs with an SLH-DSA key, but has no call to make one. So these chains use
+# the key whose three seeds are zero, and this is its PK.root (FIPS 205, algorithm 18), from
+# `openssl genpkey -pkeyopt hexseed:00...`. The work of signing does not depend on the key.
+SLH_DSA_ROOTS = {
+    "sphincs128s": "be6bd7e8e198eaf62d572f13fc79f26f",
+    "sphincs128f": "21efcf729673137ed71ab360986c8751",
+    "sphincs192s": "b53372f9ff6b3948d0da099ffc20556673068b99e66ae858",
+    "sphincs192f": "8bd7a512bf0be2093376d0cad1a8568652270dbb565bd9f0",
+    "sphincs256s": "e160efeb2ebaf5d1c51998a39177d03dd2d002085a64bf623b035794e5441ac0",
+    "sphincs256f": "0fc6e33846b55e5d9497c45b8f336d5d66c831995965f896522321e2e0791a52",
+}
 
 
-def algorithm_of(certificate: x509.Certificate) -> str:
-    """Our name for the algorithm of a certificate's key."""
-    match key := certificate.public_key():
-        case rsa.RSAPublicKey():
-            return f"rsa{key.key_size}"
-        case ec.EllipticCurvePublicKey():
-            return f"p{key.curve.key_size}"
-        case _:
-            return type(key).__name__.removesuffix("PublicKey").lower()
+@asn1.sequence
+class _Algorithm:
+    identifier: x509.ObjectIdentifier
 
 
-def _name(common_name: str) -> x509.Name:
-    return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, common_name)])
+@asn1.sequence
+class _Pkcs8:
+    version: int
+    algorithm: _Algorithm
+    key: bytes
 
 
-def _certify(
-    subject: str, key: Any, issuer: str, issuer_key: Any, *, ca: bool, padding: int = 0
-) -> x509.Certificate:
-    now = datetime.now(UTC)
+def _private_key(signature: str) -> bytes:
+    if signature in _GENERATORS:
+        key = _GENERATORS[signature]()
+        return bytes(key.private_bytes(Encoding.DER, PrivateFormat.PKCS8, NoEncryption()))
+    root = bytes.fromhex(SLH_DSA_ROOTS[signature])
+    # NIST numbers the sets in the order of the table.
+    oid = f"2.16.840.1.101.3.4.3.{20 + list(SLH_DSA_ROOTS).index(signature)}"
+    algorithm = _Algorithm(identifier=x509.ObjectIdentifier(oid))
+    return asn1.encode_der(_Pkcs8(version=0, algorithm=algorithm, key=bytes(3 * len(root)) + root))
+
+
+def _layout(subject: str, issuer: str, *, ca: bool, padding: int = 0) -> x509.Certificate:
+    """A certificate with an Ed25519 key, signed by that key."""
+    now, key = datetime.now(UTC), ed25519.Ed25519PrivateKey.generate()
     builder = x509.CertificateBuilder(
-        issuer_name=_name(issuer),
-        subject_name=_name(subject),
+        issuer_name=x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, issuer)]),
+        subject_name=x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, subject)]),
         public_key=key.public_key(),
         # Of fixed length, so that sizes are the same in every run.
         serial_number=x509.random_serial_number() | 1 << 158,
@@ -66,59 +93,84 @@ def _certify(
         builder = builder.add_extension(names, critical=False)
     if padding:
         # Random, so that certificate compression could not shrink it.
-        filler = x509.UnrecognizedExtension(PADDING_OID, os.urandom(padding - PADDING_OVERHEAD))
+        filler = x509.UnrecognizedExtension(PADDING_OID, os.urandom(padding))
         builder = builder.add_extension(filler, critical=False)
-    prehashed = isinstance(issuer_key, rsa.RSAPrivateKey | ec.EllipticCurvePrivateKey)
-    return builder.sign(issuer_key, hashes.SHA256() if prehashed else None)
+    return builder.sign(key, None)
 
 
-def wire_bytes(chain: list[x509.Certificate]) -> int:
-    return sum(len(c.public_bytes(serialization.Encoding.DER)) + FRAMING_BYTES for c in chain)
+def _wire_bytes(certificate: x509.Certificate) -> int:
+    return len(certificate.public_bytes(Encoding.DER)) + FRAMING_BYTES
 
 
 @cache
 def _dummy(index: int) -> x509.Certificate:
     """A certificate that signs nothing and takes exactly 1 kB on the wire."""
-    key, name = ed25519.Ed25519PrivateKey.generate(), f"dummy {index:03}"
-    guess = DUMMY_BYTES // 2
-    size = wire_bytes([_certify(name, key, name, key, ca=True, padding=guess)])
-    return _certify(name, key, name, key, ca=True, padding=guess + DUMMY_BYTES - size)
+    name, guess = f"dummy {index:03}", DUMMY_BYTES // 2
+    size = _wire_bytes(_layout(name, name, ca=True, padding=guess))
+    return _layout(name, name, ca=True, padding=guess + DUMMY_BYTES - size)
 
 
-def _padding(contender: Contender) -> tuple[int, int]:
-    """Bytes that an intermediate and a leaf lack, against those of the algorithm imitated."""
-    sizes = SIZE_ONLY.get(contender.sig, STAND_IN_SIZES)
-    signature = sizes.signature - STAND_IN_SIZES.signature
-    certificate = sizes.public_key - STAND_IN_SIZES.public_key + signature
-    # The leaf also makes up for the CertificateVerify message, which travels in the same flight.
-    return certificate, certificate + signature
+def _bio(library: Library, content: bytes = b"") -> Any:
+    c = library.c
+    bio = library.ffi.gc(c.BIO_new(c.BIO_s_mem()), c.BIO_free)
+    c.BIO_write(bio, content, len(content))
+    return bio
 
 
-def write_credentials(contender: Contender, folder: Path) -> None:
-    """Write `root.pem`, and `server.pem` and `client.pem`, each a key followed by its chain."""
-    generate = GENERATORS[contender.signer]
-    ca_padding, leaf_padding = _padding(contender)
-    issuer, issuer_key = "root", generate()
-    root = _certify(issuer, issuer_key, issuer, issuer_key, ca=True)
-    above = []
-    if contender.intermediate:
-        key = generate()
-        above.append(_certify("intermediate", key, issuer, issuer_key, ca=True, padding=ca_padding))
-        issuer, issuer_key = "intermediate", key
+def _generate(library: Library, signature: str) -> Any:
+    c, ffi, what = library.c, library.ffi, f"to make a {signature} key"
+    if library.shipped or signature in _DIGESTS:
+        key = c.d2i_PrivateKey_bio(_bio(library, _private_key(signature)), ffi.NULL)
+    else:
+        made = ffi.new("void **")
+        name = signature_of(signature).algorithm.encode()
+        maker = library.require(c.EVP_PKEY_CTX_new_from_name(ffi.NULL, name, ffi.NULL), what)
+        maker = ffi.gc(maker, c.EVP_PKEY_CTX_free)
+        library.require(c.EVP_PKEY_keygen_init(maker), what)
+        library.require(c.EVP_PKEY_generate(maker, made), what)
+        key = made[0]
+    return ffi.gc(library.require(key, what), c.EVP_PKEY_free)
 
-    pem = serialization.Encoding.PEM
-    (folder / "root.pem").write_bytes(root.public_bytes(pem))
-    for role, name, dummies in ("server", SERVER_NAME, contender.pad_kb), ("client", "a.test", 0):
-        key = generate()
-        chain = [_certify(name, key, issuer, issuer_key, ca=False, padding=leaf_padding), *above]
-        room = (MAX_CHAIN_BYTES - wire_bytes(chain) - 4) // DUMMY_BYTES
+
+@cache
+def _issue(
+    library: Library, signature: str, subject: str, *issuers: str, ca: bool = True
+) -> tuple[Any, x509.Certificate]:
+    """A key and its certificate. Kept, since one signature in SLH-DSA can take a second."""
+    c, ffi = library.c, library.ffi
+    key = _generate(library, signature)
+    issuer_key = _issue(library, signature, *issuers)[0] if issuers else key
+    layout = _layout(subject, issuers[0] if issuers else subject, ca=ca).public_bytes(Encoding.DER)
+    certificate = ffi.gc(c.d2i_X509_bio(_bio(library, layout), ffi.NULL), c.X509_free)
+    digest = c.EVP_get_digestbyname(_DIGESTS[signature]) if signature in _DIGESTS else ffi.NULL
+    library.require(c.X509_set_pubkey(certificate, key), f"a {signature} key in a certificate")
+    library.require(c.X509_sign(certificate, issuer_key, digest), f"to sign with {signature}")
+    c.i2d_X509_bio(written := _bio(library), certificate)
+    return key, x509.load_der_x509_certificate(library.drain(written, _MAX_PEM_BYTES))
+
+
+def _pem(certificates: list[x509.Certificate]) -> str:
+    return "".join(each.public_bytes(Encoding.PEM).decode() for each in certificates)
+
+
+def credentials(library: Library, contender: Contender) -> dict[str, str]:
+    """PEM text: the `trusted` certificates, and a key and chain for `server` and `client`."""
+    signature, null = contender.tls_signature, library.ffi.NULL
+    issuers = ["intermediate", "root"] if contender.intermediate else ["root"]
+    above = [_issue(library, signature, *issuers[at:])[1] for at in range(len(issuers))]
+    sent = 0 if contender.cached else len(above) - 1
+    files = {"trusted": _pem(above[sent:])}
+    ends = [("server", SERVER_NAME, contender.pad_kb), ("client", "a.test", 0)]
+    for role, name, dummies in ends[: 1 + contender.mutual]:
+        key, leaf = _issue(library, signature, name, *issuers, ca=False)
+        chain = [leaf, *above[:sent]]
+        room = (MAX_CHAIN_BYTES - sum(map(_wire_bytes, chain)) - 4) // DUMMY_BYTES
         if dummies > room:
-            raise ValueError(
-                f"OpenSSL accepts at most 100 KiB of certificates; with {contender.sig}, "
-                f"use --pad {room} or less"
+            remedy = f"use --pad {room} or less" if room >= 0 else "the chain is too long"
+            raise UsageError(
+                f"OpenSSL accepts at most 100 KiB of certificates; with {contender.sig}, {remedy}"
             )
-        chain += map(_dummy, range(dummies))
-        secret = key.private_bytes(
-            pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-        )
-        (folder / f"{role}.pem").write_bytes(secret + b"".join(c.public_bytes(pem) for c in chain))
+        library.c.PEM_write_bio_PrivateKey(written := _bio(library), key, null, null, 0, null, null)
+        secret = library.drain(written, _MAX_PEM_BYTES).decode()
+        files[role] = secret + _pem([*chain, *map(_dummy, range(dummies))])
+    return files

@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from decimal import Decimal
@@ -10,12 +10,12 @@ from itertools import product
 from typing import Any
 
 from bench import options, progress
-from bench.errors import BenchError, UsageError
+from bench.errors import UsageError
 from bench.net import Conditions, NetworkPath
 from bench.results import Results
-from bench.tls import contenders, contexts, plan
-from bench.tls.contenders import PSK, Contender
-from bench.tls.pair import linked_pair
+from bench.tls import contenders, plan
+from bench.tls.contenders import SKA_PSK as PSK
+from bench.tls.contenders import Contender
 from bench.tls.plan import LINUX_INITCWND, Sweep
 from bench.tls.rig import Rig, RunFailed
 from bench.tls.studies import STUDIES
@@ -67,8 +67,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--sig",
         type=_list_of(contenders.signature_named),
         metavar="LIST",
-        help=f"authentication: {', '.join(contenders.SCHEMES)}; size-only: "
-        f"{', '.join(contenders.SIZE_ONLY)}; or {PSK}, an SKA session key and no certificates",
+        help=f"authentication: {', '.join(contenders.KNOWN_SIGNATURES)}",
     )
     what.add_argument("--mutual", action="store_true", help="the client shows a chain too")
     what.add_argument(
@@ -129,42 +128,29 @@ def sweeps_for(args: argparse.Namespace) -> list[Sweep]:
 
     def complete(sweep: Sweep) -> Sweep:
         entrants = list(sweep.contenders)
-        if not (args.no_ska or any(entrant.uses_psk for entrant in entrants)):
+        if not (args.no_ska or any(entrant.sig == PSK for entrant in entrants)):
             entrants.append(SKA_CONTENDER)
         return replace(sweep, contenders=entrants, runs=args.runs or sweep.runs)
 
     return [complete(sweep) for sweep in sweeps]
 
 
-def _check_groups(entrants: Sequence[Contender]) -> None:
-    usable = [group for group in contenders.GROUPS if contexts.supports_group(group)]
-    for entrant in entrants:
-        if entrant.group not in usable:
-            raise BenchError(
-                f"{contexts.openssl_version()} lacks {entrant.group}; use {', '.join(usable)}, "
-                "or install the wheel of cryptography, which brings its own OpenSSL"
-            )
-
-
 def run(args: argparse.Namespace, results: Results) -> None:
     sweeps = sweeps_for(args)
     entrants = list(dict.fromkeys(each for sweep in sweeps for each in sweep.contenders))
-    _check_groups(entrants)
     progress.note(plan.announce(sweeps))
     if args.dry_run:
         return
-    results.machine["versions"]["tls"] = contexts.openssl_version()
     with ExitStack() as stack:
         link = (
             stack.enter_context(NetworkPath()) if any(sweep.networks for sweep in sweeps) else None
         )
-        keyed = any(entrant.uses_psk for entrant in entrants)
-        keying = stack.enter_context(linked_pair()) if keyed else None
-        rig = stack.enter_context(Rig(link, keying, args.timeout))
+        rig = stack.enter_context(Rig(link, timeout=args.timeout))
         # Warm up while the link is still ideal. What fails here will fail again, and be counted.
-        for entrant in entrants * 2:
+        for entrant in entrants:
             with suppress(RunFailed):
-                rig.connect(entrant)
+                rig.warm_up(entrant)
+        results.machine["versions"]["tls"] = rig.versions["client"]
         for sweep in sweeps:
             _measure(sweep, rig, link, args.preset, results)
 
@@ -192,7 +178,7 @@ def _measure(
                 initcwnd=window if link else None,
                 **network.params,
             )
-            cell.info |= checked | {"size_only": entrant.size_only}
+            cell.info |= checked | {"size_only": set(rig.support(entrant).values()) != {"real"}}
         label = f"{network}, initcwnd {window}" if link else "loopback"
         for entrant in progress.interleave(sweep.contenders, sweep.runs, f"{label}, {size:,} B"):
             try:

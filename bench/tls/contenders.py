@@ -1,6 +1,11 @@
-"""What can be compared: key exchange groups, signatures, and their combinations."""
+"""What can be compared: key exchange groups, ways to authenticate, and their combinations."""
 
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
+
+from bench.tls.stand_ins import STAND_IN_GROUPS, STAND_IN_SIGNATURES
 
 # Each group's name in the IANA TLS registry, except that P-256 is "secp256r1" there.
 GROUPS = (
@@ -15,66 +20,81 @@ GROUPS = (
     "SecP256r1MLKEM768",
     "SecP384r1MLKEM1024",
 )
-GROUP_ALIASES = {
+_GROUP_SPELLINGS = {
     "secp256r1": "P-256",
     "prime256v1": "P-256",
     "secp384r1": "P-384",
     "secp521r1": "P-521",
 }
 
-# The TLS signature scheme that each of our names stands for.
-SCHEMES = {
-    "rsa2048": "rsa_pss_rsae_sha256",
-    "p256": "ecdsa_secp256r1_sha256",
-    "ed25519": "ed25519",
-    "mldsa44": "mldsa44",
-    "mldsa65": "mldsa65",
-    "mldsa87": "mldsa87",
+
+class Signature(NamedTuple):
+    scheme: str
+    """Its name in TLS."""
+    algorithm: str
+    """OpenSSL's name for it in a certificate."""
+
+
+SIGNATURES = {
+    "rsa2048": Signature("rsa_pss_rsae_sha256", "sha256WithRSAEncryption"),
+    "p256": Signature("ecdsa_secp256r1_sha256", "ecdsa-with-SHA256"),
+    "p384": Signature("ecdsa_secp384r1_sha384", "ecdsa-with-SHA384"),
+    "p521": Signature("ecdsa_secp521r1_sha512", "ecdsa-with-SHA512"),
+    "ed25519": Signature("ed25519", "ED25519"),
+    **{f"mldsa{n}": Signature(f"mldsa{n}", f"ML-DSA-{n}") for n in (44, 65, 87)},
+    # SPHINCS+ as FIPS 205 standardises it.
+    **{
+        f"sphincs{n}": Signature(f"slhdsa_sha2_{n}", f"SLH-DSA-SHA2-{n}")
+        for n in ("128s", "128f", "192s", "192f", "256s", "256f")
+    },
+}
+
+SKA_PSK, STATIC_PSK = "ska-psk", "static-psk"
+CACHED, RESUMED = "-cached", "-resumed"
+
+KNOWN_GROUPS = tuple(dict.fromkeys([*GROUPS, *STAND_IN_GROUPS]))
+KNOWN_SIGNATURES = tuple(dict.fromkeys([*SIGNATURES, *STAND_IN_SIGNATURES, SKA_PSK, STATIC_PSK]))
+_SIGNATURE_SPELLINGS = {"psk": SKA_PSK, "ska": SKA_PSK} | {
+    spelling: name
+    for name, (_, algorithm) in SIGNATURES.items()
+    if name.startswith("sphincs")
+    for spelling in (algorithm, algorithm.replace("SHA2", ""))
 }
 
 
-@dataclass(frozen=True)
-class Sizes:
-    public_key: int
-    signature: int
+def folded(name: str) -> str:
+    return re.sub(r"[-_+]", "", name.strip().lower())
 
 
-# OpenSSL's TLS has neither family, so an Ed25519 chain is padded to their sizes.
-STAND_IN = "ed25519"
-STAND_IN_SIZES = Sizes(32, 64)
-SIZE_ONLY = {
-    "falcon512": Sizes(897, 666),
-    "falcon1024": Sizes(1793, 1280),
-    "sphincs128s": Sizes(32, 7856),
-    "sphincs128f": Sizes(32, 17088),
-    "sphincs192s": Sizes(48, 16224),
-    "sphincs256s": Sizes(64, 29792),
-}
-
-PSK = "ska-psk"
-SIGNATURES = (*SCHEMES, *SIZE_ONLY, PSK)
-
-
-def _folded(name: str) -> str:
-    return name.strip().lower().replace("-", "").replace("_", "").replace("+", "")
-
-
-def _choose(kind: str, name: str, usable: tuple[str, ...], aliases: dict[str, str]) -> str:
-    spellings = {_folded(known): known for known in usable}
-    spellings |= {_folded(alias): known for alias, known in aliases.items()}
-    if _folded(name) not in spellings:
-        raise ValueError(f"unknown or unsupported {kind} {name!r}; use {', '.join(usable)}")
-    return spellings[_folded(name)]
+def _spelt(name: str, known: Iterable[str], spellings: dict[str, str]) -> str:
+    """A name that we do not know may be a provider's, so it stays as it was typed."""
+    for spelling, meant in ({each: each for each in known} | spellings).items():
+        if folded(spelling) == folded(name):
+            return meant
+    # OpenSSL reads other characters as the syntax of a list.
+    if not re.fullmatch(r"[A-Za-z0-9][\w-]{0,63}", name, re.ASCII):
+        raise ValueError(f"{name!r} is not the name of an algorithm; use {', '.join(known)}")
+    return name
 
 
 def group_named(name: str) -> str:
     """The group that `name` spells, whatever its case and hyphens."""
-    return _choose("group", name, GROUPS, GROUP_ALIASES)
+    return _spelt(name, KNOWN_GROUPS, _GROUP_SPELLINGS)
 
 
 def signature_named(name: str) -> str:
-    """The signature that `name` spells, whatever its case and hyphens."""
-    return _choose("signature", name, SIGNATURES, {"psk": PSK, "ska": PSK})
+    """The way to authenticate that `name` spells, whatever its case and hyphens."""
+    parts = re.fullmatch(r"(.*?)(?:[-_+]?(cached|resumed))?", name, re.IGNORECASE | re.DOTALL)
+    stem, ending = parts.groups() if parts else (name, None)
+    signature = _spelt(stem, KNOWN_SIGNATURES, _SIGNATURE_SPELLINGS)
+    if ending and signature in (SKA_PSK, STATIC_PSK):
+        raise ValueError(f"{signature} has no certificates to leave out; use it as it is")
+    return f"{signature}-{ending.lower()}" if ending else signature
+
+
+def signature_of(name: str) -> Signature:
+    """A provider gives its scheme, key and certificate algorithm one name."""
+    return SIGNATURES.get(name, Signature(name, name))
 
 
 @dataclass(frozen=True)
@@ -86,20 +106,40 @@ class Contender:
     mutual: bool = False
     pad_kb: int = 0
     intermediate: bool = True
-
-    @property
-    def uses_psk(self) -> bool:
-        return self.sig == PSK
-
-    @property
-    def size_only(self) -> bool:
-        return self.sig in SIZE_ONLY
-
-    @property
-    def signer(self) -> str:
-        """The algorithm that really signs."""
-        return STAND_IN if self.size_only else self.sig
+    group_stands_in: bool = False
+    sig_stands_in: bool = False
 
     @property
     def label(self) -> str:
-        return f"{self.group} / {self.sig}" + (" (size-only)" if self.size_only else "")
+        return f"{self.group} / {self.sig}"
+
+    @property
+    def external_psk(self) -> bool:
+        return self.sig in (SKA_PSK, STATIC_PSK)
+
+    @property
+    def resumed(self) -> bool:
+        return self.sig.endswith(RESUMED)
+
+    @property
+    def cached(self) -> bool:
+        return self.sig.endswith(CACHED)
+
+    @property
+    def signature(self) -> str:
+        """The algorithm asked for."""
+        return self.sig.removesuffix(RESUMED).removesuffix(CACHED)
+
+    @property
+    def tls_signature(self) -> str:
+        """The algorithm that OpenSSL signs with."""
+        return STAND_IN_SIGNATURES[self.signature].carrier if self.sig_stands_in else self.signature
+
+    @property
+    def tls_group(self) -> str:
+        """The group that OpenSSL negotiates."""
+        return STAND_IN_GROUPS[self.group].carrier if self.group_stands_in else self.group
+
+    def shows_chain(self, *, server: bool) -> bool:
+        """Whether that end sends certificates in a measured handshake."""
+        return not (self.external_psk or self.resumed) and (server or self.mutual)

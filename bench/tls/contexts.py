@@ -1,135 +1,149 @@
-"""OpenSSL contexts that allow exactly one contender.
+"""OpenSSL contexts that allow exactly one contender."""
 
-pyOpenSSL has no public calls for groups, signature schemes, host names or external PSKs. This is
-the one module that reaches past it to the binding.
-"""
-
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from cryptography.hazmat.bindings.openssl.binding import Binding
-from OpenSSL import SSL
-
+from bench.tls import stand_ins
 from bench.tls.chains import SERVER_NAME
-from bench.tls.contenders import SCHEMES, Contender
-
-_ffi: Any = Binding.ffi
-_lib: Any = Binding().lib
+from bench.tls.contenders import Contender, signature_of
+from bench.tls.library import Library
 
 CIPHER_SUITE = "TLS_AES_256_GCM_SHA384"
 _CIPHER_SUITE_ID = b"\x13\x02"
-# Without this mode OpenSSL rebuilds and verifies its own chain in every handshake.
+# From ssl.h.
+_TLS1_3_VERSION = 0x0304
 _SSL_MODE_NO_AUTO_CHAIN = 0x8
+_SSL_OP_NO_TICKET = 1 << 14
+_SSL_OP_NO_TX_CERTIFICATE_COMPRESSION = 1 << 33
+_SSL_SESS_CACHE_OFF, _SSL_SESS_CACHE_SERVER = 0, 2
+_SSL_VERIFY_PEER_OR_FAIL = 3
+_SSL_FILETYPE_PEM = 1
 
 
-def openssl_version() -> str:
-    return SSL.OpenSSL_version(SSL.OPENSSL_VERSION).decode()
+def _new(library: Library) -> Any:
+    c = library.c
+    return library.ffi.gc(library.require(c.SSL_CTX_new(c.TLS_method()), "TLS"), c.SSL_CTX_free)
 
 
-def supports_group(group: str) -> bool:
-    context = SSL.Context(SSL.TLS_METHOD)
-    supported = _lib.SSL_CTX_set1_curves_list(context._context, group.encode())
-    _lib.ERR_clear_error()
-    return bool(supported)
+def has_group(library: Library, group: str) -> bool:
+    found = library.c.SSL_CTX_set1_curves_list(_new(library), group.encode())
+    library.reasons()
+    return bool(found)
 
 
-def _require(result: int, what: str) -> None:
-    if result != 1:
-        _lib.ERR_clear_error()
-        raise ValueError(f"{openssl_version()} refused {what}")
+def has_signature(library: Library, signature: str) -> bool:
+    scheme = signature_of(signature).scheme
+    found = library.c.SSL_CTX_set1_sigalgs_list(_new(library), scheme.encode())
+    library.reasons()
+    return bool(found)
 
 
-def _base(contender: Contender) -> SSL.Context:
-    context = SSL.Context(SSL.TLS_METHOD)
-    context.set_min_proto_version(SSL.TLS1_3_VERSION)
-    context.set_tls13_ciphersuites(CIPHER_SUITE.encode())
-    context.set_mode(_SSL_MODE_NO_AUTO_CHAIN)
-    # Every connection is a first one, so nothing is spent on resumption.
-    context.set_options(SSL.OP_NO_TICKET)
-    context.set_session_cache_mode(SSL.SESS_CACHE_OFF)
-    group = contender.group.encode()
-    _require(_lib.SSL_CTX_set1_curves_list(context._context, group), contender.group)
-    return context
+def _flights(contender: Contender) -> list[stand_ins.Flight]:
+    """The client's hello, the server's answer, and the client's last flight."""
+    hello, answer, last = flights = [stand_ins.Flight() for _ in range(3)]
+    if contender.group_stands_in:
+        stand_ins.add_key_exchange(stand_ins.STAND_IN_GROUPS[contender.group], hello, answer)
+    for server, flight in (True, answer), (False, last):
+        if contender.sig_stands_in and contender.shows_chain(server=server):
+            verified = 1 + contender.intermediate
+            stand_in = stand_ins.STAND_IN_SIGNATURES[contender.signature]
+            sent = 1 if contender.cached else verified
+            stand_ins.add_chain(stand_in, flight, sent=sent, verified=verified)
+    return flights
 
 
-def certificate_context(contender: Contender, folder: Path, *, server: bool) -> SSL.Context:
-    """A context for one end, from the files of `write_credentials`."""
-    context = _base(contender)
-    scheme = SCHEMES[contender.signer]
-    _require(_lib.SSL_CTX_set1_sigalgs_list(context._context, scheme.encode()), scheme)
-    if server or contender.mutual:
-        own = str(folder / ("server.pem" if server else "client.pem"))
-        context.use_certificate_chain_file(own)
-        context.use_privatekey_file(own)
-    if not server or contender.mutual:
-        context.load_verify_locations(str(folder / "root.pem"))
-        context.set_verify(SSL.VERIFY_PEER | SSL.VERIFY_FAIL_IF_NO_PEER_CERT)
-    if not server:
-        checks, name = _lib.SSL_CTX_get0_param(context._context), SERVER_NAME.encode()
-        _require(_lib.X509_VERIFY_PARAM_set1_host(checks, name, len(name)), SERVER_NAME)
-    return context
+class Context:
+    """One end's settings for one contender. It needs one of the `use_` calls before it connects."""
 
+    def __init__(self, library: Library, contender: Contender, *, server: bool) -> None:
+        self.library, self.contender, self.server = library, contender, server
+        self.flights = _flights(contender)
+        self.session: Any = None
+        """What a client resumes: the session of its latest connection."""
+        self.callback_error: BaseException | None = None
+        """Why a PSK callback failed. OpenSSL only knows that it did."""
+        self._held: dict[str, Any] = {}
 
-def _session(ssl: Any, key: bytes) -> Any:
-    """OpenSSL takes an external PSK in the form of a session, and frees it."""
-    session = _lib.Cryptography_SSL_SESSION_new()
-    _require(_lib.SSL_SESSION_set1_master_key(session, key, len(key)), "the PSK")
-    _lib.SSL_SESSION_set_cipher(session, _lib.SSL_CIPHER_find(ssl, _CIPHER_SUITE_ID))
-    _lib.SSL_SESSION_set_protocol_version(session, SSL.TLS1_3_VERSION)
-    return session
+        c = library.c
+        self.pointer = ctx = _new(library)
+        c.SSL_CTX_set_min_proto_version(ctx, _TLS1_3_VERSION)
+        library.require(c.SSL_CTX_set_ciphersuites(ctx, CIPHER_SUITE.encode()), CIPHER_SUITE)
+        group = contender.tls_group
+        library.require(c.SSL_CTX_set1_curves_list(ctx, group.encode()), group)
+        # Without this mode OpenSSL rebuilds and verifies its own chain in every handshake.
+        c.SSL_CTX_set_mode(ctx, _SSL_MODE_NO_AUTO_CHAIN)
+        # A ticket is then a short name for a session in the server's cache, and none is sent
+        # without a cache. A self-contained ticket would carry the client's certificate.
+        c.SSL_CTX_set_options(ctx, _SSL_OP_NO_TICKET | _SSL_OP_NO_TX_CERTIFICATE_COMPRESSION)
+        cache = _SSL_SESS_CACHE_SERVER if contender.resumed else _SSL_SESS_CACHE_OFF
+        c.SSL_CTX_set_session_cache_mode(ctx, cache)
+        if server and contender.resumed:
+            c.SSL_CTX_set_session_id_context(ctx, b"bench", 5)
+        # A PSK client trusts no root, so it refuses a server that answers with a certificate.
+        if not server or (contender.mutual and not contender.external_psk):
+            c.SSL_CTX_set_verify(ctx, _SSL_VERIFY_PEER_OR_FAIL, library.ffi.NULL)
 
+    def use_certificates(self, credentials: Mapping[str, str]) -> None:
+        """Take this end's part of what `chains.credentials` made."""
+        c, ctx, require = self.library.c, self.pointer, self.library.require
+        scheme = signature_of(self.contender.tls_signature).scheme
+        require(c.SSL_CTX_set1_sigalgs_list(ctx, scheme.encode()), scheme)
+        with tempfile.TemporaryDirectory(prefix="bench-tls-") as folder:
+            own, trusted = Path(folder, "own.pem"), Path(folder, "trusted.pem")
+            trusted.write_text(credentials["trusted"])
+            null = self.library.ffi.NULL
+            require(c.SSL_CTX_load_verify_locations(ctx, bytes(trusted), null), "the root")
+            if chain := credentials.get("server" if self.server else "client"):
+                own.write_text(chain)
+                require(c.SSL_CTX_use_certificate_chain_file(ctx, bytes(own)), "the chain")
+                require(
+                    c.SSL_CTX_use_PrivateKey_file(ctx, bytes(own), _SSL_FILETYPE_PEM), "the key"
+                )
+        if not self.server:
+            checks, name = c.SSL_CTX_get0_param(ctx), SERVER_NAME.encode()
+            require(c.X509_VERIFY_PARAM_set1_host(checks, name, len(name)), SERVER_NAME)
 
-def psk_client_context(
-    contender: Contender,
-    issue: Callable[[], tuple[bytes, bytes]],
-    on_error: Callable[[BaseException], None],
-) -> SSL.Context:
-    """A client that offers, in each handshake, the identity and key that `issue` returns."""
-    context = _base(contender)
-    # No root is trusted, so a server that answers with a certificate is refused.
-    context.set_verify(SSL.VERIFY_PEER)
-    # OpenSSL holds only pointers to the callback and to the identity.
-    held: dict[str, Any] = {}
-    context.set_app_data(held)
+    def use_psk_to_offer(self, issue: Callable[[], tuple[bytes, bytes]]) -> None:
+        """Offer, in each handshake, the identity and key that `issue` returns."""
 
-    def use_session(ssl: Any, _digest: Any, identity: Any, length: Any, session: Any) -> int:
-        name, key = issue()
-        identity[0] = held["identity"] = _ffi.new("unsigned char[]", name)
-        length[0] = len(name)
-        session[0] = _session(ssl, key)
-        return 1
+        def use_session(ssl: Any, _digest: Any, identity: Any, length: Any, session: Any) -> int:
+            name, key = issue()
+            identity[0] = self._held["identity"] = self.library.ffi.new("unsigned char[]", name)
+            length[0] = len(name)
+            session[0] = self._session_of(ssl, key)
+            return 1
 
-    held["callback"] = _ffi.callback(
-        "int(SSL *, const EVP_MD *, const unsigned char **, size_t *, SSL_SESSION **)",
-        use_session,
-        onerror=lambda _type, error, _traceback: on_error(error),
-    )
-    _lib.SSL_CTX_set_psk_use_session_callback(context._context, held["callback"])
-    return context
+        kind = "int(SSL *, const EVP_MD *, const unsigned char **, size_t *, SSL_SESSION **)"
+        callback = self._callback(kind, use_session)
+        self.library.c.SSL_CTX_set_psk_use_session_callback(self.pointer, callback)
 
+    def use_psk_offered(self, collect: Callable[[bytes], bytes]) -> None:
+        """Ask `collect` for the key of the identity that a client offers."""
 
-def psk_server_context(
-    contender: Contender,
-    collect: Callable[[bytes], bytes],
-    on_error: Callable[[BaseException], None],
-) -> SSL.Context:
-    """A server with no certificate, which asks `collect` for the key of the identity offered."""
-    context = _base(contender)
+        def find_session(ssl: Any, identity: Any, length: int, session: Any) -> int:
+            key = collect(self.library.ffi.buffer(identity, length)[:])
+            session[0] = self._session_of(ssl, key)
+            return 1
 
-    def find_session(ssl: Any, identity: Any, length: int, session: Any) -> int:
-        session[0] = _session(ssl, collect(_ffi.buffer(identity, length)[:]))
-        return 1
+        kind = "int(SSL *, const unsigned char *, size_t, SSL_SESSION **)"
+        callback = self._callback(kind, find_session)
+        self.library.c.SSL_CTX_set_psk_find_session_callback(self.pointer, callback)
 
-    callback = _ffi.callback(
-        "int(SSL *, const unsigned char *, size_t, SSL_SESSION **)",
-        find_session,
-        onerror=lambda _type, error, _traceback: on_error(error),
-    )
-    context.set_app_data(callback)
-    _lib.SSL_CTX_set_psk_find_session_callback(context._context, callback)
-    return context
+    def _callback(self, kind: str, function: Callable[..., int]) -> Any:
+        def remember(_type: object, error: BaseException, _traceback: object) -> None:
+            self.callback_error = error
 
+        # OpenSSL holds only a pointer to it.
+        self._held["callback"] = self.library.ffi.callback(kind, function, onerror=remember)
+        return self._held["callback"]
 
-def used_psk(connection: SSL.Connection) -> bool:
-    return bool(_lib.SSL_session_reused(connection._ssl))
+    def _session_of(self, ssl: Any, key: bytes) -> Any:
+        """OpenSSL takes an external PSK in the form of a session, and frees it."""
+        c = self.library.c
+        session = c.Cryptography_SSL_SESSION_new()
+        self.library.require(c.SSL_SESSION_set1_master_key(session, key, len(key)), "the PSK")
+        c.SSL_SESSION_set_cipher(session, c.SSL_CIPHER_find(ssl, _CIPHER_SUITE_ID))
+        c.SSL_SESSION_set_protocol_version(session, _TLS1_3_VERSION)
+        return session

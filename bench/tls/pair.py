@@ -1,20 +1,12 @@
-"""Two enrolled devices with an open link, to key the two ends of a connection."""
+"""Keys agreed between two devices, and checked."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-from bench.tls.ends import Keying
+from bench.errors import BenchError
 from ska import Device
-from ska.server.throwaway import throwaway
 
 
-@contextmanager
-def linked_pair() -> Iterator[tuple[Keying, Keying]]:
-    """The issuer and the collector. Their key server stays up, to renew the link in a long run."""
-    with throwaway() as (server, scratch):
-        for name in "alice", "bob":
-            invite = server.invite(name, scratch / f"{name}.invite")
-            Device.enroll(invite.file, scratch / name).close()
-        with Device.open(scratch / "alice") as alice, Device.open(scratch / "bob") as bob:
-            bob.collect("alice", alice.session("bob").id)
-        yield Keying(scratch / "alice", "bob"), Keying(scratch / "bob", "alice")
+def agree(issuer: Device, collector: Device, count: int = 1) -> None:
+    """Issue `count` keys at one device, collect them at the other, and compare them."""
+    issued = issuer.sessions(collector.name, count)
+    collected = collector.collect_many(issuer.name, [key.id for key in issued])
+    if [key.reveal() for key in issued] != [key.reveal() for key in collected]:
+        raise BenchError("two devices hold different keys; this is a fault in SKA")

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 from bench import plots, stats, view
 from bench.net import Conditions
 from bench.results import Cell
-from bench.tls.contenders import PSK, Contender
+from bench.tls.contenders import SKA_PSK as PSK
+from bench.tls.contenders import Contender
 from bench.tls.studies import STUDIES
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ Measure = Callable[[Cell], stats.Estimate]
 def _name(cell: Cell, *, padding: bool = True) -> str:
     params = cell.params
     name = Contender(params["group"], params["sig"]).label
+    name += " (stand-in)" if cell.info["size_only"] else ""
     name += ", mutual" if params["mutual"] else ""
     return name + (f" + {params['pad_kb']} kB" if padding and params["pad_kb"] else "")
 
@@ -201,7 +203,7 @@ def _notes(cells: Sequence[Cell]) -> Iterator[str]:
     if study := STUDIES.get(cells[0].params["study"]):
         yield f"{study.citation}, reports {study.published}. {study.differences}."
     if any(cell.info.get("size_only") for cell in cells):
-        yield "Size-only rows send the bytes of that signature, but spend the CPU of Ed25519."
+        yield "Stand-ins send the algorithm's bytes, and spend its CPU if liboqs has it."
     if keys := [ms for cell in cells for ms in cell.series.get("ska_key_ms", [])]:
         yield (
             f"{PSK} authenticates both ends with a new SKA session key each time. Issuing and "

@@ -39,8 +39,8 @@ def test_a_sweep_across_the_link_is_recorded_and_plotted(bench, tmp_path):
 
 def test_the_table_labels_size_only_rows(tmp_path, capsys):
     output = str(tmp_path / "results.json")
-    assert main(["tls", "--sig", "sphincs128s", "--no-ska", "--runs", "1", "-o", output]) == 0
-    assert "X25519MLKEM768 / sphincs128s (size-only)" in capsys.readouterr().out
+    assert main(["tls", "--sig", "falcon512", "--no-ska", "--runs", "1", "-o", output]) == 0
+    assert "X25519MLKEM768 / falcon512 (stand-in)" in capsys.readouterr().out
     assert main(["report", output, "--svg", str(tmp_path)]) == 0
     assert (tmp_path / "tls-handshake.svg").exists()
 
@@ -61,7 +61,7 @@ def test_a_preset_says_how_long_it_will_take(study, capsys):
         ("--size 2XB", "is not a size"),
         ("--size 1001GB", "is not a size up to"),
         ("--pad 101", "from 0 to 100"),
-        ("--sig sphincs256s --pad 20 --no-ska", "use --pad 12 or less"),
+        ("--sig mldsa87 --pad 90 --no-ska", "use --pad 87 or less"),
         ("--quick", "needs a --preset: tzinos, "),
         ("--preset tzinos --rtt 5", "--preset sets --rtt itself"),
     ],

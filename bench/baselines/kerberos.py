@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from bench.peers.programs import ProgramError, locate, once_started, run
+from bench.baselines.programs import ProgramError, locate, once_started, run
 from ska.common.addresses import free_port
 
 PROGRAMS = ("kdb5_util", "kadmin.local", "krb5kdc", "kinit", "kvno")

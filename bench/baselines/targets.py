@@ -15,6 +15,7 @@ WORK = {
     "library-cosmian": "Enrolment through the library, on Cosmian",
     "paper-cosmian": "`ska enroll`, paper profile, on Cosmian",
     "prototype": "the prototype",
+    "prototype-keyed": "the prototype, KMS keys made beforehand",
     "s_server": "mutual TLS, openssl s_server",
     "handshake": "mutual TLS, tuned",
     "threads": "{users} users at once",
@@ -50,6 +51,7 @@ class Goal:
 
 
 GOALS = (
+    Goal("enrol", "paper-cosmian", "prototype-keyed", 2),
     Goal("enrol", "library", "prototype", 100),
     Goal("enrol", "process", "prototype", 5),
     Goal("enrol", "paper-cosmian", "prototype", 3),
@@ -61,6 +63,7 @@ GOALS = (
     Goal("keys", "key", "s_server", 2),
     Goal("keys", "key", "handshake", 2),
     Goal("keys", "key", "writes", 1.5, faster=False),
+    Goal("keys", "key", "kdc", 2, series="per_key_ms"),
     Goal("keys", "batch", "kdc", 5, series="per_key_ms"),
     Goal("keys", "session", "python", 7, faster=False),
     Goal("entropy", "entropy", "ea_non_iid", 3),
@@ -77,6 +80,10 @@ _PROTOTYPE = (
 )
 DIFFERENCES = {
     "prototype": _PROTOTYPE,
+    "prototype-keyed": "The like-for-like row is `ska enroll` with the paper profile on Cosmian, "
+    "against the prototype with its KMS keys made beforehand, which leaves it 11 `ckms` processes. "
+    "Both start with wrap keys in the same KMS and a credential at the client, and are timed as "
+    "whole processes until the client holds a symmetric key.",
     "prototypes": _PROTOTYPE,
     "handshake": "Mutual TLS is X25519MLKEM768 with one ML-DSA-65 certificate each way. The tuned "
     "one uses cryptography's OpenSSL, with no tickets and a ready chain. TLS stores nothing and "
@@ -84,7 +91,7 @@ DIFFERENCES = {
     "needs no network.",
     "kdc": "The KDC answers one request a key over UDP, sees every key and writes nothing; the "
     "service's decryption is not counted. SKA issues and collects on an open link, with no "
-    "network and two durable writes a batch.",
+    "network, and makes two durable writes for each key or batch.",
     "ea_non_iid": "ea_non_iid runs SP 800-90B's estimators; `entropy report` adds SP 800-22 and "
     "ent's figures.",
     "link-small": "The peers are real devices, and the store's other devices are copies of one. "

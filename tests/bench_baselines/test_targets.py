@@ -2,8 +2,8 @@
 
 import pytest
 
-from bench.peers.targets import GOALS, WORK, outcomes
-from bench.peers.view import sections
+from bench.baselines.targets import GOALS, WORK, outcomes
+from bench.baselines.view import sections
 from bench.results import Cell
 
 
@@ -30,10 +30,13 @@ def test_each_ratio_is_put_the_way_round_of_its_target(baseline, ms, expected):
     assert judge(cell("key", [1.0] * 9), cell(baseline, [ms] * 9)) == expected
 
 
-def test_rates_are_compared_per_key():
-    ours = cell("batch", [2.0], series={"per_key_ms": [0.02]})
+@pytest.mark.parametrize(
+    ("work", "ms", "expected"), [("batch", 0.02, (10.0, "met")), ("key", 0.8, (0.25, "missed"))]
+)
+def test_rates_are_compared_per_key(work, ms, expected):
+    ours = cell(work, [2.0], series={"per_key_ms": [ms]})
     theirs = cell("kdc", [1000.0], series={"per_key_ms": [0.2]})
-    assert judge(ours, theirs) == (10.0, "met")
+    assert judge(ours, theirs) == expected
 
 
 def test_a_ratio_whose_interval_holds_the_target_says_so():

@@ -12,16 +12,16 @@ from pathlib import Path
 from bench import machine
 from bench.agreement import crowd, trial
 from bench.agreement.target import Target, open_target
-from bench.errors import BenchError
-from bench.peers import kerberos, openssl
-from bench.peers.cosmian import Prototype, cosmian
-from bench.peers.programs import ProgramError, locate, own_script, require, run
-from bench.peers.race import Race, timed
+from bench.baselines import kerberos, openssl
+from bench.baselines.cosmian import Prototype, cosmian
+from bench.baselines.programs import ProgramError, locate, own_script, require, run
+from bench.baselines.race import Race, timed
 from bench.results import Cell
 from bench.tls.contenders import Contender
-from bench.tls.pair import linked_pair
+from bench.tls.pair import agree
 from bench.tls.rig import Rig
 from ska import Device
+from ska.server.throwaway import throwaway
 
 SCHEME = "hybrid"
 BATCH = 100
@@ -61,11 +61,13 @@ def enrol(race: Race, _: argparse.Namespace) -> None:
     add("library", embedded, trial.library, 20)
     add("process", embedded, trial.process, 3)
     _add_handshakes(race, 20)
-    with race.optional("library-cosmian", "paper-cosmian", "prototype"):
+    with race.optional("library-cosmian", "paper-cosmian", "prototype", "prototype-keyed"):
         kms = race.stack.enter_context(cosmian(race.folder("kms")))
         add("library-cosmian", _server(race, kms=kms.config), trial.library, 20)
         add("paper-cosmian", _server(race, "paper", kms.config), trial.process, 2)
-        race.add("prototype", timed(Prototype(kms).agree))
+        prototype = Prototype(kms)
+        race.add("prototype", timed(prototype.agree))
+        race.add("prototype-keyed", timed(partial(prototype.agree, prototype.create_keys())), 2)
 
 
 def _prototype_crowd(prototype: Prototype, count: int, cell: Cell) -> None:
@@ -127,19 +129,16 @@ def _durable_writes(folders: list[str]) -> None:
         os.close(handle)
 
 
-def agree(issuer: Device, collector: Device, count: int = 1) -> None:
-    """Issue `count` keys at one device, collect them at the other, and compare them."""
-    issued = issuer.sessions(collector.name, count)
-    collected = collector.collect_many(issuer.name, [key.id for key in issued])
-    if [key.reveal() for key in issued] != [key.reveal() for key in collected]:
-        raise BenchError("two devices hold different keys; this is a fault in SKA")
-
-
 def keys(race: Race, _: argparse.Namespace) -> None:
-    pair = race.stack.enter_context(linked_pair())
-    alice, bob = (race.stack.enter_context(Device.open(end.home)) for end in pair)
+    server, scratch = race.stack.enter_context(throwaway())
+
+    def enrolled(name: str) -> Device:
+        invite = server.invite(name, scratch / f"{name}.invite", scheme=SCHEME)
+        return race.stack.enter_context(Device.enroll(invite.file, scratch / name))
+
+    alice, bob = enrolled("alice"), enrolled("bob")
     folders = [str(race.folder(name)) for name in ("first", "second")]
-    race.add("key", timed(partial(agree, alice, bob)), 50, scheme=SCHEME)
+    race.add("key", timed(partial(agree, alice, bob), 1), 50, scheme=SCHEME)
     race.add("writes", timed(partial(_durable_writes, folders)), 50)
     _add_handshakes(race, 50)
     race.add("batch", timed(partial(agree, alice, bob, BATCH), BATCH), 20, scheme=SCHEME)

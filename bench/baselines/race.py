@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bench import progress
-from bench.peers.programs import MissingError, ProgramError
+from bench.baselines.programs import MissingError, ProgramError
 from bench.results import Cell, Results
 from bench.tls.rig import RunFailed
 from ska import SkaError

@@ -10,11 +10,13 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from cryptography.hazmat.primitives.keywrap import InvalidUnwrap, aes_key_unwrap
 
-from bench.peers.programs import MissingError, ProgramError, require, run
+from bench.baselines.programs import MissingError, ProgramError, require, run
 from ska.common.addresses import free_port
 
 VERSION = "5.28.0"
@@ -76,6 +78,15 @@ def cosmian(folder: Path) -> Iterator[Kms]:
             process.kill()
 
 
+class Route(NamedTuple):
+    """How one share is wrapped and unwrapped."""
+
+    family: str
+    policies: list[str]
+    public_key: str
+    private_key: str
+
+
 class Prototype:
     """The `hybrid` agreement of Nugroho, Ikram and Kaafar: 15 `ckms` processes and one `argon2`."""
 
@@ -96,33 +107,36 @@ class Prototype:
         self._attributes.write_text(json.dumps(ATTRIBUTES))
         self._environment = os.environ | {"COSMIAN_KMS_CLI_FORMAT": "json"}
 
-    def agree(self) -> None:
-        """Run the sequence once, and check each share and the final key."""
-        with tempfile.TemporaryDirectory(dir=self._folder) as name:
-            self._sequence(Path(name))
+    def create_keys(self) -> list[Route]:
+        """The first four commands, which make the KMS keys for the four shares."""
 
-    def _sequence(self, work: Path) -> None:
-        def ckms(command: str, *arguments: str | Path) -> bytes:
-            words = [self._program, "-c", self._config, *command.split(), *arguments]
-            return run(words, env=self._environment, cwd=work)
-
-        def create_pair(command: str, *arguments: str | Path) -> tuple[str, str]:
-            made = json.loads(ckms(command, *arguments))
+        def pair(command: str, *arguments: str | Path) -> tuple[str, str]:
+            made = json.loads(self._ckms(self._folder, command, *arguments))
             return made["public_key_unique_identifier"], made["private_key_unique_identifier"]
 
-        def create(command: str, *arguments: str) -> str:
-            return str(json.loads(ckms(command, *arguments))["unique_identifier"])
-
-        ec_public, ec_private = create_pair("ec keys create")
-        cc_public, master = create_pair("cc keys create-master-key-pair -s", self._attributes)
-        # For each share: its family, the key that wraps it, its policy and the key that unwraps it.
-        routes: list[tuple[str, str, list[str], str]] = [("ec", ec_public, [], ec_private)] * 2
+        routes = [Route("ec", [], *pair("ec keys create"))] * 2
+        public, master = pair("cc keys create-master-key-pair -s", self._attributes)
         for policy in POLICIES:
-            user_key = create("cc keys create-user-key", master, policy)
-            routes.append(("cc", cc_public, [policy], user_key))
+            user_key = self._create(self._folder, "cc keys create-user-key", master, policy)
+            routes.append(Route("cc", [policy], public, user_key))
+        return routes
 
+    def agree(self, routes: list[Route] | None = None) -> None:
+        """Run the sequence, with new KMS keys unless given some. Check the shares and the key."""
+        with tempfile.TemporaryDirectory(dir=self._folder) as name:
+            self._sequence(Path(name), routes or self.create_keys())
+
+    def _ckms(self, work: Path, command: str, *arguments: str | Path) -> bytes:
+        words = [self._program, "-c", self._config, *command.split(), *arguments]
+        return run(words, env=self._environment, cwd=work)
+
+    def _create(self, work: Path, command: str, *arguments: str) -> str:
+        return str(json.loads(self._ckms(work, command, *arguments))["unique_identifier"])
+
+    def _sequence(self, work: Path, routes: list[Route]) -> None:
+        ckms, create = partial(self._ckms, work), partial(self._create, work)
         shares = [secrets.token_bytes(SHARE_BYTES) for _ in routes]
-        for index, (family, public, policies, _) in enumerate(routes):
+        for index, (family, policies, public, _) in enumerate(routes):
             (work / f"{index}.in").write_bytes(shares[index])
             ckms(f"{family} encrypt {index}.in", *policies, "-k", public, "-o", f"{index}.enc")
         for index, (family, _, _, private) in enumerate(routes):

@@ -9,10 +9,10 @@ from pathlib import Path
 import psutil
 
 from bench import options
-from bench.peers import parts, scale
-from bench.peers.race import Race
-from bench.peers.targets import outcomes
-from bench.peers.view import sections
+from bench.baselines import parts, scale
+from bench.baselines.race import Race
+from bench.baselines.targets import outcomes
+from bench.baselines.view import sections
 from bench.results import Results
 
 __all__ = ["add_options", "run", "sections"]
@@ -84,7 +84,7 @@ def run(args: argparse.Namespace, results: Results) -> None:
     for part in PARTS if "all" in args.part else args.part:
         enter, rounds = PARTS[part]
         with ExitStack() as stack:
-            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-peers-")))
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
             race = Race(results, part, stack, scratch)
             enter(race, args)
             race.run(args.runs or rounds, {"file_system": _file_system(scratch.resolve())})

@@ -5,7 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from bench import plots, stats, view
-from bench.peers.targets import DIFFERENCES, WORK, Outcome, outcomes
+from bench.baselines.targets import DIFFERENCES, WORK, Outcome, outcomes
 from bench.results import Cell
 
 if TYPE_CHECKING:

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from bench import progress
-from bench.peers.parts import SCHEME, agree
-from bench.peers.race import Race, timed
+from bench.baselines.parts import SCHEME
+from bench.baselines.race import Race, timed
 from bench.results import Cell
+from bench.tls.pair import agree
 from ska import Device, SkaError
 from ska.protocol.crypto.secret import Secret
 from ska.server import Server

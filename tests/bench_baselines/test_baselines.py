@@ -6,10 +6,10 @@ from contextlib import ExitStack
 
 import pytest
 
+from bench.baselines import cosmian, kerberos, openssl, parts, programs
+from bench.baselines.programs import MissingError, ProgramError
+from bench.baselines.scale import Deployment
 from bench.cli import main
-from bench.peers import cosmian, kerberos, openssl, parts, programs
-from bench.peers.programs import MissingError, ProgramError
-from bench.peers.scale import Deployment
 from ska.server.throwaway import throwaway
 
 
@@ -85,6 +85,12 @@ def test_the_prototype_is_fifteen_ckms_processes_and_one_argon2(prototype, monke
     # Only a hybridised Covercrypt ciphertext is as long as one of ML-KEM-512.
     assert [size > 768 for size in sizes] == [False, False, True, True]
 
+    routes = prototype.create_keys()
+    commands.clear()
+    prototype.agree(routes)
+    assert sum("ckms -c" in command for command in commands) == 11
+    assert not any(" ec keys " in command or " cc keys " in command for command in commands)
+
 
 def test_every_kerberos_ticket_comes_from_the_kdc(kdc_installed, tmp_path):
     log = tmp_path / "log"
@@ -99,7 +105,7 @@ def test_s_server_is_refused_as_a_baseline_if_it_rejects_the_client(
     openssl_installed, monkeypatch, tmp_path
 ):
     monkeypatch.setattr(programs, "START_SECONDS", 1)
-    monkeypatch.setattr(openssl, "_CLIENT", ("-CAfile", "root.pem"))
+    monkeypatch.setattr(openssl, "_CLIENT", ("-CAfile", "trusted.pem"))
     with pytest.raises(ProgramError), openssl.handshakes(parts.HANDSHAKE, tmp_path):
         pass
 
@@ -109,7 +115,7 @@ def test_enrolment_and_users_beside_the_prototype(
 ):
     cells, _ = peers("--part enrol,users --users 2")
     found = ratios(cells)
-    assert len(found) == 8
+    assert len(found) == 9
     assert all(ratio > 0 for ratio in found.values())
     assert len(cells["prototypes"]["samples_ms"]) == len(cells["processes"]["samples_ms"]) == 2
 
@@ -124,6 +130,7 @@ def test_keys_beside_tls_kerberos_and_the_floors(
         ("key", "s_server"),
         ("key", "handshake"),
         ("key", "writes"),
+        ("key", "kdc"),
         ("batch", "kdc"),
         ("session", "python"),
     }

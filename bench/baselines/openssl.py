@@ -11,15 +11,16 @@ from pathlib import Path
 import psutil
 
 from bench import machine
-from bench.peers.cosmian import build_folder
-from bench.peers.programs import MissingError, ProgramError, once_started, run
-from bench.peers.race import Step
+from bench.baselines.cosmian import build_folder
+from bench.baselines.programs import MissingError, ProgramError, once_started, run
+from bench.baselines.race import Step
 from bench.results import Cell
 from bench.tls import chains
 from bench.tls.contenders import Contender
+from bench.tls.library import Library
 from ska.common.addresses import free_port
 
-_CLIENT = ("-cert", "client.pem", "-key", "client.pem", "-CAfile", "root.pem", "-verify", "2")
+_CLIENT = ("-cert", "client.pem", "-key", "client.pem", "-CAfile", "trusted.pem", "-verify", "2")
 
 
 def find() -> tuple[str, str]:
@@ -36,10 +37,11 @@ def find() -> tuple[str, str]:
 def handshakes(contender: Contender, folder: Path) -> Iterator[Step]:
     """Yield a step that connects for a second or two, and adds the mean of those handshakes."""
     program, version = find()
-    chains.write_credentials(contender, folder)
+    for name, text in chains.credentials(Library(), contender).items():
+        (folder / f"{name}.pem").write_text(text)
     address = f"127.0.0.1:{free_port()}"
     serve = (
-        f"s_server -accept {address} -cert server.pem -CAfile root.pem -Verify 2 "
+        f"s_server -accept {address} -cert server.pem -CAfile trusted.pem -Verify 2 "
         f"-verify_return_error -groups {contender.group} -www -quiet"
     )
 
