@@ -6,7 +6,7 @@ import sys
 
 from ska.cli import options, output
 from ska.device import Device
-from ska.errors import StorageError
+from ska.errors import InputError, StorageError
 
 
 def _common(parser: argparse.ArgumentParser) -> None:
@@ -29,6 +29,8 @@ def enroll_options(parser: argparse.ArgumentParser) -> None:
 
 
 def enroll(args: argparse.Namespace) -> None:
+    if args.invite == options.STREAM and sys.stdin is None:
+        raise InputError("standard input is closed; pipe the invite in, or give its file")
     source = sys.stdin.buffer if args.invite == options.STREAM else args.invite
     with Device.enroll(source, options.home(args)) as device:
         _show_keys(device, args.json)

@@ -1,30 +1,35 @@
-"""Reading an invite from a file as it reached the user: bare, quoted, or in a saved message."""
+"""Reading an invite from a file as it reached the user: bare, quoted, or in a saved message.
+
+Nothing is guessed. The invite's checksum tells which reading of a text is right.
+"""
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import nullcontext, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import BinaryIO
 
 from ska.common.files import StrPath
 from ska.errors import InputError
 from ska.protocol import invite
-from ska.protocol.invite import Invite
+from ska.protocol.invite import Absent, Invite, Several
 
 _MAX_MAIL_BYTES = 8 * 1024 * 1024
 # Some mail programs quote with the writer's initials, which are base64's letters too.
-_QUOTING = re.compile(rb"(?m)^(?:[ \t]*\w{0,16}>)+")
+_QUOTING = re.compile(rb"(?<![^\r\n])[^\r\n]*>")
+# Not `html.parser`, which takes quadratic time over tags that never close.
+_NEW_LINE_TAG = re.compile(r"<(?:br|div|li|p|pre|tr)\b[^<>]*>", re.IGNORECASE)
+_TAG = re.compile(r"<[A-Za-z/!][^<>]*>")
+# What comes before a message's headers: an mbox's separator, or a BOM or a length.
+_BEFORE_HEADERS = re.compile(rb"\A[^A-Za-z]+|^From .*\n(?=[\w-]+:)", re.MULTILINE)
 
 
 def read(source: StrPath | BinaryIO) -> Invite:
-    is_path = isinstance(source, str | os.PathLike)
-    name = source if is_path else "on the input"
+    name = source if isinstance(source, str | os.PathLike) else "on the input"
     try:
-        with (
-            open(source, "rb")
-            if isinstance(source, str | os.PathLike)
-            else nullcontext(source) as file
-        ):
+        if not isinstance(source, str | os.PathLike):
+            return _decode(source.read(invite.MAX_BYTES + 1))
+        with open(source, "rb") as file:
             return _decode(file.read(invite.MAX_BYTES + 1))
     except OSError as error:
         raise InputError(
@@ -35,45 +40,65 @@ def read(source: StrPath | BinaryIO) -> Invite:
 
 
 def _decode(data: bytes) -> Invite:
-    """The invite's checksum tells which reading of a message is right."""
-    try:
-        return Invite.decode(data)
-    except InputError as error:
-        failures = [error]
-    found: list[Invite] = []
-    with suppress(RecursionError, ValueError, AssertionError):  # From the two parsers below.
-        for text in _readings(data) if len(data) <= _MAX_MAIL_BYTES else ():
-            try:
-                found.append(Invite.decode(_QUOTING.sub(b"", text)))
-            except InputError as error:
-                failures.append(error)
-    if any(each != found[0] for each in found) or any(
-        isinstance(e, invite.Several) for e in failures[1:]
-    ):
-        raise invite.Several
+    plain = _attempt([data])
+    if isinstance(plain, Invite) and plain.encode() == data:
+        return plain
+    if len(data) > _MAX_MAIL_BYTES:
+        outcomes = [plain]
+        if isinstance(plain, Absent):
+            raise InputError(
+                f"it is over {_MAX_MAIL_BYTES >> 20} MiB and no plain invite; save the invite alone"
+            )
+    else:
+        # Every part counts: an invite in the text must not hide another that is attached.
+        outcomes = [_attempt(_readings(body)) for body in _bodies(data)]
+        if not any(isinstance(each, Invite) for each in outcomes):
+            outcomes.append(plain)
+    return _the_one(outcomes)
+
+
+def _the_one(outcomes: list[Invite | InputError]) -> Invite:
+    found = [each for each in outcomes if isinstance(each, Invite)]
+    errors = [each for each in outcomes if isinstance(each, InputError)]
+    if any(each != found[0] for each in found) or any(isinstance(e, Several) for e in errors):
+        raise Several
     if not found:
-        raise next((each for each in failures if not isinstance(each, invite.Absent)), failures[0])
+        raise next((error for error in errors if not isinstance(error, Absent)), Absent())
     return found[0]
 
 
-def _readings(data: bytes) -> Iterator[bytes]:
+def _attempt(readings: Iterable[bytes]) -> Invite | InputError:
+    """Return what the first telling reading of one text holds."""
+    failure: InputError = Absent()
+    for text in readings:
+        try:
+            return Invite.decode(text)
+        except Several as error:
+            return error
+        except InputError as error:
+            failure = error if isinstance(failure, Absent) else failure
+    return failure
+
+
+def _bodies(data: bytes) -> Iterator[bytes]:
+    """Yield each part of each message, decoded. Other text is a message without headers."""
     import email
-    from html.parser import HTMLParser
 
-    class Text(HTMLParser):
-        def handle_data(self, data: str) -> None:
-            pieces.append(data)
+    # The zero bytes of UTF-16 would hide headers, tags and quoting.
+    for message in _BEFORE_HEADERS.split(data.replace(b"\0", b"")):
+        with suppress(RecursionError):
+            for part in email.message_from_bytes(message).walk():
+                if isinstance(body := part.get_payload(decode=True), bytes):
+                    yield body.replace(b"\0", b"")
 
-        def handle_starttag(self, tag: str, attrs: object) -> None:
-            pieces.append("\n" if tag in ("br", "p", "div") else "")
 
-    for part in email.message_from_bytes(data).walk():
-        if isinstance(body := part.get_payload(decode=True), bytes):
-            # The zero bytes of UTF-16 would hide tags and quoting.
-            pieces: list[str] = []
-            page = Text()
-            page.feed((body := body.replace(b"\0", b"")).decode("latin-1"))
-            page.close()
-            yield "".join(pieces).encode("latin-1", "ignore")
-            if part.get_content_subtype() != "html":
-                yield body
+def _readings(body: bytes) -> Iterator[bytes]:
+    """Yield the text with and without its markup and quoting, the cleanest first."""
+    import html
+
+    text = _TAG.sub("", _NEW_LINE_TAG.sub("\n", body.decode("latin-1")))
+    with suppress(ValueError):  # A character's number has thousands of digits.
+        text = html.unescape(text)
+    for each in (text.encode(), body):
+        yield _QUOTING.sub(b"", each)
+        yield each

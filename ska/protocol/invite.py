@@ -20,7 +20,9 @@ _LINE = 64
 _BEGIN, _END = b"BEGINSKAINVITE", b"ENDSKAINVITE"
 # Only base64's own letters count, so quoting, wrapping and re-encoding change nothing.
 _IGNORED = bytes(set(range(256)) - set((string.ascii_letters + string.digits + "+/").encode()))
-_ADVICE = "copy it again, whole, or ask for a new one"
+# Every invite opens alike, and its first 60 letters include the device's id.
+_OPENING, _HEAD = base64.b64encode(bytes([FORMAT, 0, 0])), 60
+_ADVICE = "copy it again, whole, into a plain text file, or ask for a new one"
 
 
 class Absent(InputError):
@@ -102,13 +104,21 @@ def _unarmour(file: bytes) -> bytes:
     if not blocks:
         raise Absent
     bodies = {block.partition(_END)[0] for block in blocks}
-    if len(bodies) > 1:
+    payloads = set(filter(None, map(_checked, bodies)))
+    # A snipped quote of the same invite, or a mention of the markers, is no second invite.
+    heads = {body[:_HEAD] for body in bodies if body.startswith(_OPENING) and len(body) >= _HEAD}
+    if len(payloads) > 1 or (payloads and len(heads) > 1):
         raise Several
-    try:
-        raw = base64.b64decode(bodies.pop() + b"==")
-    except binascii.Error:
-        raw = b""
-    payload, checksum = raw[:-DIGEST_BYTES], raw[-DIGEST_BYTES:]
-    if not payload or checksum != digest(labels.INVITE_CHECKSUM, payload):
+    if not payloads:
         raise InputError(f"it is damaged or cut short; {_ADVICE}")
-    return payload
+    return payloads.pop()
+
+
+def _checked(body: bytes) -> bytes:
+    """Return the payload, or nothing if its checksum is wrong."""
+    try:
+        raw = base64.b64decode(body + b"==")
+    except binascii.Error:
+        return b""
+    payload, checksum = raw[:-DIGEST_BYTES], raw[-DIGEST_BYTES:]
+    return payload if checksum == digest(labels.INVITE_CHECKSUM, payload) else b""

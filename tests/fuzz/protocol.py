@@ -1,6 +1,7 @@
 """Targets in the protocol. Most put a valid MAC, seal or signature round the input."""
 
 import base64
+import io
 import os
 import time
 from contextlib import suppress
@@ -10,6 +11,7 @@ from unittest import mock
 from ska.device import enrolment, refusals, status
 from ska.device.home import state
 from ska.device.home.folder import Home
+from ska.device.invites import read as read_invite
 from ska.errors import Refused, SkaError
 from ska.protocol import (
     calls,
@@ -286,7 +288,13 @@ def invites(lab):
             for left in lab.scratch.glob("home/state/*"):
                 left.unlink()
 
-    return {"file": Case(Invite.decode, [file]), "payload": Case(enrol, [payload[1:]])}
+    def saved(data):
+        read_invite(io.BytesIO(data))
+
+    mail = b"Content-Type: text/html\nContent-Transfer-Encoding: base64\n\n"
+    mail += base64.encodebytes(file.replace(b"\n", b"<br>JD&gt; "))
+    parts = b"From a\nContent-Type: multipart/mixed; boundary=b\n\n--b\n%b--b--\n" % mail
+    return {"file": Case(saved, [file, mail, parts]), "payload": Case(enrol, [payload[1:]])}
 
 
 def typed(lab):
