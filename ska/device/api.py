@@ -62,7 +62,7 @@ class Device:
 
         Without a `transport`, messages go to the URLs that the home holds.
         """
-        return cls(Home(home, clock), observer, timeout, transport)
+        return cls(Home(home, clock, timeout), observer, timeout, transport)
 
     @classmethod
     def enroll(
@@ -78,8 +78,10 @@ class Device:
         """Enrol in a new home. If this fails, it is safe to call again with the same invite."""
         from ska.device import enrolment, invites
 
-        enrolment.enrol(invites.read(invite_path), Home(home, clock), observer, timeout, transport)
-        return cls(Home(home, clock), observer, timeout, transport)
+        enrolment.enrol(
+            invites.read(invite_path), Home(home, clock, timeout), observer, timeout, transport
+        )
+        return cls(Home(home, clock, timeout), observer, timeout, transport)
 
     def session(self, peer: str | None = None, *, bits: int = 256) -> SessionKey:
         """Issue a key shared with `peer`, or with the server."""

@@ -39,6 +39,8 @@ class Caller:
         self._clock = home.clock
         self._observer = observer
         self._state, self._chain = state.load(home)
+        with home.files() as files:
+            files.check_credential(self._state.credential_check)
         self._transport = transport or Https(self._state.urls, self._state.ca, home.credential)
         self._deadline = 0.0
 

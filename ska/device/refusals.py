@@ -51,7 +51,8 @@ def explain(reason: Reason, peer: str) -> SkaError:
     if reason is Reason.UNKNOWN_LINK:
         return KeyUnavailable(
             f"{peer} has no live link for that key id; it is mistyped, expired or for another "
-            "device, so check it or ask for a new key"
+            f"device, so check it or ask for a new key. If new keys fail too, have {peer} run "
+            "`ska rekey`"
         )
     if reason in _TRY_AGAIN:
         return Unavailable(_TRY_AGAIN[reason])

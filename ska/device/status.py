@@ -1,11 +1,12 @@
 """What a home knows about itself and its peers."""
 
+import time
 from contextlib import suppress
 from typing import NamedTuple
 
 from ska.common.documents import Damaged
 from ska.device.home import state
-from ska.device.home.folder import CREDENTIAL, Home, credential_check, links_change, pin_change
+from ska.device.home.folder import Home, links_change, pin_change
 from ska.device.home.links import NO_LINKS
 from ska.errors import InputError, Refused
 from ska.protocol import identity, keyid
@@ -45,8 +46,10 @@ def status(home: Home) -> Status:
     with home.files() as files:
         link, pinned = files.live_links(SERVER, home.clock.now()).outgoing, files.pinned()
         problems = files.damaged()
-        if own.credential_check not in ("", credential_check(files.read(CREDENTIAL) or b"")):
-            problems.append(f"{home.credential} is damaged; put it back, or enrol a new home")
+        try:
+            files.check_credential(own.credential_check)
+        except Damaged as error:
+            problems.append(str(error))
     return Status(
         own.terms.name,
         own.terms.scheme.name,
@@ -99,12 +102,14 @@ def repin(home: Home, peer: str, theirs: bytes, expected: bytes) -> None:
             "right",
         )
     lifetime = state.load(home)[0].link_lifetime
+    lost = False
     with home.files() as files:
         try:
             links = files.links(peer)
         except Damaged:
             # Which links were installed is lost, so none that exists by now may come again.
             links = NO_LINKS._replace(horizon=int(home.clock.now()) + lifetime)
+            lost = True
         pinned = None
         with suppress(Damaged):
             pinned = files.pin(peer)
@@ -113,3 +118,6 @@ def repin(home: Home, peer: str, theirs: bytes, expected: bytes) -> None:
             emptied = {at: link._replace(nodes=Secret(b"")) for at, link in links.incoming.items()}
             links = links._replace(outgoing=None, incoming=emptied)
         files.save(pin_change(peer, theirs) | links_change(peer, links))
+    if lost:
+        # The horizon also shuts out a link that is made within this second.
+        time.sleep(1 - home.clock.now() % 1)

@@ -9,7 +9,7 @@ from ska.protocol.crypto.secret import Random, Secret
 from ska.protocol.crypto.signatures import SIGNATURES
 from ska.protocol.crypto.symmetric import digest
 from ska.protocol.encoding import join, read_texts, sized, split, texts
-from ska.protocol.observer import Observer
+from ska.protocol.observer import NOBODY, Observer
 from ska.protocol.scheme import MAX_DEVICE_KEMS, Scheme, has_post_quantum
 
 
@@ -83,6 +83,14 @@ def generate(
     signing, verifying = generate_keys(scheme.signatures, random, observer)
     public = Identity(scheme.kems, scheme.signatures, kem_public, verifying)
     return PrivateIdentity(public.fingerprint, kem_private, signing), public
+
+
+def is_whole(private: PrivateIdentity, scheme: Scheme) -> bool:
+    """Whether the keys give their fingerprint. Those of liboqs are no seeds, and so pass."""
+    if not kem.BUILT_IN.keys() >= set(scheme.kems):
+        return True
+    seeds = iter(private.kem_keys + private.signature_keys)
+    return generate(scheme, lambda _: next(seeds).reveal(), NOBODY)[0] == private
 
 
 def encapsulate_to(

@@ -1,6 +1,7 @@
 """P1, and the life of invites, chains and links."""
 
 import os
+import random
 import shutil
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -104,6 +105,20 @@ def test_batches_are_all_or_nothing_and_span_links(site, pair):
     got = bob.collect_many("alice", ids)
     assert [(key.id, key.reveal()) for key in got] == [(key.id, key.reveal()) for key in keys]
     assert {len(key.reveal()) for key in got} == {16, 64}
+
+
+@pytest.mark.parametrize("peer", ["bob", None])
+def test_the_largest_batch_can_be_collected_in_any_order(site, pair, peer):
+    alice, bob = pair
+    keys = alice.sessions(peer, tree.MAX_BATCH)
+    # Every other key first, which leaves the most to remember.
+    halves = keys[1::2], keys[::2]
+    for half in halves:
+        random.Random(1).shuffle(half)
+        for at in range(0, len(half), 10_000):
+            batch = half[at : at + 10_000]
+            got = (bob if peer else site.server).collect_many("alice", [key.id for key in batch])
+            assert [key.reveal() for key in got] == [key.reveal() for key in batch]
 
 
 @pytest.mark.parametrize(("count", "bits"), [(0, 256), (100_001, 256), (1, 257), (1, 1032), (1, 0)])

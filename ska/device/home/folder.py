@@ -10,19 +10,21 @@ There are two locks, taken in this order. `calling` covers a whole exchange with
 `files` is brief, so keys on live links never wait for the network.
 """
 
+import errno
 import hashlib
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 from ska.common.clock import SYSTEM, Clock
 from ska.common.documents import Damaged, Json
-from ska.common.files import Locked, StrPath, failure
+from ska.common.files import LOCK_SECONDS, Locked, StrPath, failure
 from ska.device.home.links import NO_LINKS, Links
 from ska.device.home.migrations import FORMAT
 from ska.device.home.values import to_bytes, to_text
-from ska.errors import Malformed, StorageError
+from ska.errors import Malformed, StorageError, root_cause
 from ska.protocol.names import SERVER, read_name
 
 DEVICE = "device.json"
@@ -30,6 +32,10 @@ CREDENTIAL = "tls.pem"
 _JOURNAL = "journal"
 _LINKS = ".links"
 _PIN = ".pin"
+# A bad sector or a wrong owner is one file's fault, and must not stop the work on others.
+_OF_ONE_FILE = errno.EIO, errno.EACCES, errno.EISDIR
+# Even with no patience for the server, another's write is worth waiting for.
+_LEAST_PATIENCE = 2.0
 
 T = TypeVar("T")
 
@@ -63,7 +69,21 @@ def _remedy(name: str) -> str:
     if name in (DEVICE, _JOURNAL):
         return _ENROL_AGAIN
     peer = os.path.splitext(name)[0]
-    return f"run `ska peers --repin {peer} FINGERPRINT`, with the one from `ska status` on {peer}"
+    if peer == SERVER:
+        return "run `ska session`, which replaces it"
+    return (
+        f"run `ska peers --repin {peer} FINGERPRINT`, with the one from `ska status` on {peer}, "
+        f"and then `ska rekey` on {peer}; or delete the file, if {peer} is revoked"
+    )
+
+
+def _pin_from_json(data: Json) -> bytes:
+    return to_bytes(data["identity"])
+
+
+def _checked(name: str, data: Json) -> Json:
+    (_pin_from_json if name.endswith(_PIN) else Links.from_json)(data)
+    return data
 
 
 class Files(Locked):
@@ -79,19 +99,26 @@ class Files(Locked):
         return self
 
     def load(self, name: str, decode: Callable[[Json], T]) -> T | None:
-        raw = self.read(name)
         path = os.path.join(self.path, name)
+        try:
+            raw = self.read(name)
+        except StorageError as error:
+            if getattr(root_cause(error), "errno", None) in _OF_ONE_FILE:
+                raise Damaged(f"{error}; if it is lost, {_remedy(name)}") from None
+            raise
         return None if raw is None else FORMAT.decode(path, raw, decode, _remedy(name))
 
     def damaged(self) -> list[str]:
         """Say what is wrong with each peer's file that fails its checksum."""
         problems = []
         for name in self._of_peers():
-            if not FORMAT.is_current(name, self.read(name) or b""):
-                try:
-                    self.load(name, dict)
-                except Damaged as error:
-                    problems.append(str(error))
+            with suppress(StorageError):
+                if FORMAT.is_current(name, self.read(name) or b""):
+                    continue
+            try:
+                self.load(name, partial(_checked, name))
+            except Damaged as error:
+                problems.append(str(error))
         return problems
 
     def migrate(self) -> None:
@@ -101,14 +128,18 @@ class Files(Locked):
         own, changes = self.load(DEVICE, dict), {}
         for name in self._of_peers():
             with suppress(Damaged):
-                changes[name] = self.load(name, dict) or {}
+                changes[name] = self.load(name, partial(_checked, name)) or {}
         self.write(changes)
         check = {"credential_check": credential_check(self.read(CREDENTIAL) or b"")}
         self.write({DEVICE: (own or {}) | check})
 
     def _of_peers(self) -> list[str]:
-        names = (name for name in self.names() if name.endswith((_LINKS, _PIN)))
-        return sorted(name for name in names if name != SERVER + _LINKS)
+        return sorted(name for name in self.names() if name.endswith((_LINKS, _PIN)))
+
+    def check_credential(self, expected: str) -> None:
+        if expected not in ("", credential_check(self.read(CREDENTIAL) or b"")):
+            path = os.path.join(self.path, CREDENTIAL)
+            raise Damaged(f"{path} is damaged; put it back from a copy, or {_ENROL_AGAIN}")
 
     def save(self, changes: Mapping[str, Json]) -> None:
         """Replace the files, all or none."""
@@ -144,7 +175,7 @@ class Files(Locked):
         return live
 
     def pin(self, peer: str) -> bytes | None:
-        return self.load(peer + _PIN, lambda data: to_bytes(data["identity"]))
+        return self.load(peer + _PIN, _pin_from_json)
 
     def linked(self) -> list[str]:
         return self._named(_LINKS)
@@ -157,14 +188,17 @@ class Files(Locked):
 
 
 class Home:
-    def __init__(self, path: StrPath, clock: Clock = SYSTEM) -> None:
+    def __init__(
+        self, path: StrPath, clock: Clock = SYSTEM, patience: float = LOCK_SECONDS
+    ) -> None:
         self.path = os.path.abspath(path)
         self.clock = clock
+        self._patience = min(max(patience, _LEAST_PATIENCE), LOCK_SECONDS)
         self.state = os.path.join(self.path, "state")
         self.credential = os.path.join(self.state, CREDENTIAL)
 
     def files(self) -> Files:
-        return Files(self.state)
+        return Files(self.state, self._patience)
 
     def calling(self, patience: float) -> Locked:
         return Locked(self.path, patience)
