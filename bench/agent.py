@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import json
+import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -12,9 +13,10 @@ from typing import Any, NamedTuple
 import psutil
 import uvloop
 
-from bench import options, progress, stats, view
+from bench import options, stats, view
 from bench.errors import BenchError
-from bench.results import Cell, Results
+from bench.results import Cell
+from bench.session import Session
 from ska import Device
 from ska.agent.consumers.keys import MAX_PER_REQUEST
 from ska.agent.throwaway import AgentProcess
@@ -64,7 +66,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     options.add_runs(parser, 10)
 
 
-def run(args: argparse.Namespace, results: Results) -> None:
+def run(args: argparse.Namespace, session: Session) -> None:
     loads = [
         Load(api, connections, batch)
         for api in args.api
@@ -80,14 +82,16 @@ def run(args: argparse.Namespace, results: Results) -> None:
                 Device.enroll(scratch / f"{name}.invite", scratch / name).close()
                 agents.append(stack.enter_context(AgentProcess(scratch / name)))
             disk = {"durable_write_ms": _durable_write_ms(scratch), "disk": _file_system(scratch)}
-            cells = {load: results.cell("agent", **load._asdict()) for load in loads}
-            for load in progress.interleave(loads, args.runs, "agent"):
-                cells[load].info |= disk
+
+            def step(cell: Cell) -> None:
+                load = Load(*(cell.params[name] for name in Load._fields))
                 try:
-                    uvloop.run(_measure(agents, load, args.seconds, cells[load]))
+                    uvloop.run(_measure(agents, load, args.seconds, cell))
                 except (BenchError, OSError, EOFError) as error:
-                    cells[load].fail(str(error) or type(error).__name__)
-                results.save()
+                    cell.fail(str(error) or type(error).__name__)
+
+            cells = [session.cell("agent", **load._asdict()) for load in loads]
+            session.measure(cells, step, args.runs, "agent", lambda: disk)
     except SkaError as error:
         raise BenchError(str(error)) from None
 
@@ -168,12 +172,13 @@ async def _measure(agents: Sequence[AgentProcess], load: Load, seconds: float, c
             connection.writer.transport.abort()
     if len(set(keys)) != len(keys):
         raise BenchError("a key was issued twice")
+    tail = stats.p95(waits).value
     cell.add(
         1000 * elapsed / len(keys),
         pairs_per_second=len(keys) / elapsed,
         wait_ms=stats.median(waits).value,
-        wait_p95_ms=stats.p95(waits).value,
         agent_cpu_ms=1000 * cpu / len(keys),
+        **({} if math.isnan(tail) else {"wait_p95_ms": tail}),
     )
 
 
@@ -190,7 +195,8 @@ def sections(cells: Sequence[Cell]) -> list[view.Section]:
     )
     rows = [
         [
-            *(str(cell.params[name]) for name in Load._fields),
+            view.name(cell.params["api"], cell),
+            *(str(cell.params[name]) for name in Load._fields[1:]),
             str(len(cell.samples_ms) + cell.failures),
             str(cell.failures),
             view.interval(stats.median(cell.series.get("pairs_per_second", []))),

@@ -7,15 +7,16 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-import scipy.stats
+import scipy
 
-from bench import options, stats, view
+from bench import machine, options, stats, view
 from bench.errors import UsageError
-from bench.results import Cell, Results, loaded
+from bench.results import Cell, Results, identity, loaded
 from ska_kit import terminal
 
 ALPHA = 0.05
-MIN_SAMPLES = 5
+# A file that has one value of these may be compared with a file that has another.
+SETTINGS = "profile", "argon2", "vault", "shares", "sweep", "study"
 
 
 @dataclass
@@ -52,7 +53,8 @@ def main(args: argparse.Namespace) -> None:
 
 
 def _compare(a: Results, b: Results, args: argparse.Namespace) -> None:
-    a_cells, b_cells = _by_identity(a), _by_identity(b)
+    fixed = [name for name in SETTINGS if all(len(_values(run, name)) <= 1 for run in (a, b))]
+    a_cells, b_cells = _by_identity(a, fixed), _by_identity(b, fixed)
     pairs = [(cell, b_cells[key]) for key, cell in a_cells.items() if key in b_cells]
     if not pairs:
         raise UsageError(
@@ -65,6 +67,11 @@ def _compare(a: Results, b: Results, args: argparse.Namespace) -> None:
 
     found = differences(pairs, args.measure, args.threshold)
     notes = _context(a, b)
+    if any(len(cell.samples_ms.by_replicate()) < stats.MIN_REPLICATES for p in pairs for cell in p):
+        notes.append(
+            f"Where a cell has fewer than {stats.MIN_REPLICATES} replicates, its runs are assumed "
+            f"to drift by {stats.ASSUMED_DRIFT:.0%}, so only a large change can be found."
+        )
     notes += [f"{run.path}: {warning}" for run in (a, b) for warning in run.warnings]
     notes += [f"Only in A: {cell.label}" for key, cell in a_cells.items() if key not in b_cells]
     notes += [f"Only in B: {cell.label}" for key, cell in b_cells.items() if key not in a_cells]
@@ -88,7 +95,8 @@ def _compare(a: Results, b: Results, args: argparse.Namespace) -> None:
     headers = "Cell", "Measure", "A", "B", "Change [95% CI]", "Adjusted p", "B is"
     real = sum(each.real for each in found)
     notes.insert(0, f"{real} of {len(found)} differences are real (Holm-adjusted p < {ALPHA}).")
-    table = view.Table("", headers, rows, labels=2)
+    table = view.Table("", headers, rows, labels=2, remarks=1)
+    table.note = view.footnote([cell for pair in pairs for cell in pair])
     terminal.show([view.Section(f"A: {args.a}, B: {args.b}", tables=[table], notes=notes)])
 
 
@@ -99,12 +107,13 @@ def differences(
     for a, b in pairs:
         # Where samples depend on each other, a cell names a series whose values do not.
         name = measure or a.info.get("compare_by")
+        label = b.label if b.stand_in else a.label
         if name is None:
-            found.append(_medians(a.label, "elapsed_ms", a.samples_ms, b.samples_ms))
+            found.append(_medians(label, "elapsed_ms", a.samples_ms, b.samples_ms))
         elif name in a.series and name in b.series:
-            found.append(_medians(a.label, name, a.series[name], b.series[name]))
+            found.append(_medians(label, name, a.series[name], b.series[name]))
         if a.failures or b.failures:
-            found.append(_failures(a, b))
+            found.append(_failures(label, a, b))
 
     tested = [each for each in found if not math.isnan(each.p_value)]
     for each, p_value in zip(tested, stats.holm([each.p_value for each in tested]), strict=True):
@@ -120,38 +129,35 @@ def differences(
 
 
 def _medians(label: str, measure: str, a: list[float], b: list[float]) -> Difference:
-    p_value = math.nan
-    if min(len(a), len(b)) >= MIN_SAMPLES:
-        p_value = 1.0 if len({*a, *b}) == 1 else float(scipy.stats.mannwhitneyu(a, b).pvalue)
-    change = stats.overhead(b, a)[1]
+    change, p_value = stats.change(a, b)
     return Difference(label, measure, stats.median(a).value, stats.median(b).value, change, p_value)
 
 
-def _failures(a: Cell, b: Cell) -> Difference:
+def _failures(label: str, a: Cell, b: Cell) -> Difference:
     counts = [[cell.failures, len(cell.samples_ms)] for cell in (a, b)]
     a_pct, b_pct = (100 * failed / (failed + passed) for failed, passed in counts)
     p_value = float(scipy.stats.fisher_exact(counts).pvalue)
-    return Difference(a.label, "failed_pct", a_pct, b_pct, stats.Estimate(math.nan), p_value)
+    return Difference(label, "failed_pct", a_pct, b_pct, stats.Estimate(math.nan), p_value)
 
 
-def _by_identity(results: Results) -> dict[str, Cell]:
+def _values(results: Results, name: str) -> set[str]:
+    return {str(cell.fact(name)) for cell in results.cells if cell.fact(name) is not None}
+
+
+def _by_identity(results: Results, ignored: Sequence[str]) -> dict[str, Cell]:
+    """Parameters that are off are left out too, so that one added later parts no two cells."""
     return {
-        json.dumps([cell.experiment, cell.params], sort_keys=True): cell for cell in results.cells
+        identity(
+            cell.experiment, {k: v for k, v in cell.params.items() if v and k not in ignored}
+        ): cell
+        for cell in results.cells
     }
 
 
 def _context(a: Results, b: Results) -> list[str]:
     """What else differs between the runs, and so may be the cause."""
-
-    def facts(run: Results) -> dict[str, object]:
-        emulators = {cell.info["emulator"] for cell in run.cells if "emulator" in cell.info}
-        found = {**run.machine, **run.settings, "emulator": sorted(emulators)}
-        versions = found.pop("versions", {})
-        return {**found, **versions}
-
-    ours, theirs = facts(a), facts(b)
-    return [
-        f"{name} differs: {ours[name]} in A, {theirs[name]} in B"
-        for name in ours
-        if name in theirs and name != "load_average" and ours[name] != theirs[name]
-    ]
+    ours, theirs = (
+        run.machine | run.settings | {"emulator": sorted(_values(run, "emulator"))}
+        for run in (a, b)
+    )
+    return [f"The runs differ: {change}." for change in machine.changes(ours, theirs)]

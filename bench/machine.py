@@ -31,6 +31,16 @@ def describe() -> dict[str, Any]:
     }
 
 
+def changes(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    """What differs between two descriptions, and so may make their times differ."""
+    ours, theirs = ({**each, **each.get("versions", {})} for each in (before, after))
+    return [
+        f"{name} {ours[name]}, then {theirs[name]}"
+        for name in ours
+        if name not in ("load_average", "versions") and theirs.get(name, ours[name]) != ours[name]
+    ]
+
+
 def usable_cores() -> list[int]:
     if CAN_CONFINE:
         return sorted(os.sched_getaffinity(0))

@@ -2,17 +2,22 @@
 
 import argparse
 import itertools
+import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
 from bench.net import Conditions
+from ska.common.addresses import Address, read_address
+from ska.errors import SkaError
+from ska.protocol import scheme
 
 T = TypeVar("T")
 N = TypeVar("N", int, float)
 
 SCHEMES = ("classic", "quantum", "hybrid")
 DEFAULT_SCHEMES = list(SCHEMES)
+BUILT_IN_SCHEMES = tuple(scheme.SCHEMES)
 
 
 def scheme_order(name: str) -> int:
@@ -61,23 +66,88 @@ def add_runs(parser: argparse.ArgumentParser, default: int | None = 30) -> None:
     )
 
 
-def add_server(parser: argparse.ArgumentParser, profile: str = "default") -> None:
-    """Add `--scheme` (a list), `--profile` and `--kms`, which shape the throwaway server."""
+def argon2_cost(text: str) -> str:
+    """An argparse type for passes, memory and lanes. It gives them as `3/65536/4`, in KiB."""
+    form = r"(\d{1,9}) */ *(\d{1,9}) *(?:([kmg])ib)? */ *(\d{1,9})"
+    if not (match := re.fullmatch(form, text.lower())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not PASSES/MEMORY/LANES, such as 3/64MiB/4")
+    passes, memory, prefix, lanes = match.groups()
+    kib = int(memory) * 1024 ** "kmg".index(prefix or "k")
+    try:
+        return "/".join(map(str, scheme.Cost(int(passes), kib, int(lanes)).check()))
+    except SkaError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def add_schemes(parser: "argparse._ActionsContainer") -> None:
     parser.add_argument(
         "--scheme",
-        type=list_of(one_of([*SCHEMES, "diverse"])),
+        type=list_of(str.lower),
         default=DEFAULT_SCHEMES,
         metavar="LIST",
-        help=f"schemes to measure (default: {','.join(SCHEMES)})",
+        help=f"{', '.join(BUILT_IN_SCHEMES)} or your own (default: {','.join(SCHEMES)})",
     )
-    parser.add_argument(
+
+
+def add_server(parser: argparse.ArgumentParser) -> None:
+    """Add the options that shape the throwaway server."""
+    group = parser.add_argument_group(
+        "the server", "Lists are comma-separated; every combination is a cell."
+    )
+    add_schemes(group)
+    group.add_argument(
+        "--shares",
+        type=list_of(number(int, scheme.MIN_SHARES, scheme.MAX_SHARES)),
+        metavar="LIST",
+        help="numbers of shares, which take the scheme's KEMs in turn (default: the scheme's)",
+    )
+    group.add_argument(
         "--profile",
         choices=("default", "paper"),
-        default=profile,
-        help="Argon2id cost and certificate type (default: %(default)s)",
+        default="default",
+        help="Argon2id cost and certificate type, as in `ska init`",
     )
-    parser.add_argument(
+    group.add_argument(
+        "--argon2",
+        type=list_of(argon2_cost),
+        metavar="LIST",
+        help="costs as PASSES/MEMORY/LANES, such as 1/64KiB/1,3/64MiB/4 (default: the profile's)",
+    )
+    group.add_argument(
+        "--vault",
+        type=list_of(one_of(("embedded", "cosmian"))),
+        metavar="LIST",
+        help="embedded or cosmian (default: cosmian with --kms, or else embedded)",
+    )
+    group.add_argument(
         "--kms", type=Path, metavar="FILE", help="use this Cosmian KMS, as in `ska init --kms`"
+    )
+
+
+def _address(text: str) -> Address:
+    try:
+        return read_address(text)
+    except SkaError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def add_hosts(parser: argparse.ArgumentParser) -> None:
+    """Add the options of `bench.remote`."""
+    group = parser.add_argument_group("two hosts")
+    group.add_argument(
+        "--serve",
+        type=_address,
+        metavar="HOST:PORT",
+        help="be the serving side, which the other host reaches at this port and the next",
+    )
+    group.add_argument(
+        "--listen", metavar="IP", help="with --serve, the address to bind, if it is not HOST"
+    )
+    group.add_argument(
+        "--ticket",
+        type=Path,
+        metavar="FILE",
+        help="measure the serving side that wrote this file (--serve writes bench.ticket)",
     )
 
 

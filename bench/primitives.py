@@ -284,7 +284,7 @@ def run(args: argparse.Namespace, results: Results) -> None:
         known += _from_liboqs(oqs)
         results.machine["versions"]["liboqs"] = oqs.oqs_version()
     chosen = _select(known, args.filter or [], missing)
-    if missing and args.json:
+    if missing:
         progress.note(_without_liboqs(missing))
     for algorithm in progress.track(chosen, "algorithms"):
         for cell in measure(algorithm, args.runs, results):

@@ -1,92 +1,24 @@
 """The result file: raw samples, with the machine and settings that produced them."""
 
-import argparse
 import json
-import math
 import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
 
 from bench import machine
+from bench.cell import Cell as Cell
 from bench.errors import UsageError
+from bench.plan import Plan
+from bench.stats import MIN_REPLICATES
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 1 << 30
 _MISFITS = ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError
-
-
-@dataclass
-class Cell:
-    """The runs of one experiment at one choice of parameters."""
-
-    experiment: str
-    params: dict[str, Any]
-    samples_ms: list[float] = field(default_factory=list)
-    series: dict[str, list[float]] = field(default_factory=dict)
-    """Other measures taken in each run, named with their unit, such as `server_cpu_ms`."""
-    errors: list[str] = field(default_factory=list)
-    """Why each failed run failed."""
-    info: dict[str, Any] = field(default_factory=dict)
-    """Facts that hold for the whole cell but do not identify it, such as the path check."""
-
-    def add(self, elapsed_ms: float, **measures: float) -> None:
-        self.samples_ms.append(round(elapsed_ms, 6))
-        self.record(**measures)
-
-    def record(self, **measures: float) -> None:
-        for name, value in measures.items():
-            self.series.setdefault(name, []).append(round(value, 6))
-
-    def fail(self, reason: str, after_ms: float | None = None) -> None:
-        self.errors.append(reason)
-        if after_ms is not None:
-            self.record(failed_after_ms=after_ms)
-
-    @property
-    def failures(self) -> int:
-        return len(self.errors)
-
-    @property
-    def label(self) -> str:
-        """The experiment and its parameters, leaving out those that are off."""
-        params = (f"{name}={value}" for name, value in self.params.items() if value)
-        return " ".join([self.experiment, *params])
-
-    def to_entry(self) -> dict[str, Any]:
-        return {
-            "experiment": self.experiment,
-            **self.params,
-            **self.info,
-            "parameters": list(self.params),
-            "samples_ms": self.samples_ms,
-            "series": self.series,
-            "failures": self.failures,
-            "errors": self.errors,
-        }
-
-    @classmethod
-    def from_entry(cls, entry: dict[str, Any]) -> Self:
-        info = dict(entry)
-        del info["failures"]
-        return cls(
-            experiment=str(info.pop("experiment")),
-            params={name: info.pop(name) for name in info.pop("parameters")},
-            samples_ms=_numbers(info.pop("samples_ms")),
-            series={name: _numbers(values) for name, values in info.pop("series").items()},
-            errors=[str(error) for error in info.pop("errors")],
-            info=info,
-        )
-
-
-def _numbers(values: list[Any]) -> list[float]:
-    if not all(map(math.isfinite, values)):
-        raise ValueError("a sample is not a finite number")
-    return list(values)
 
 
 @dataclass
@@ -97,34 +29,50 @@ class Results:
     machine: dict[str, Any]
     started_at: str
     status: str = "incomplete"
-    _cells: list[Cell] = field(default_factory=list)
     extras: dict[str, Any] = field(default_factory=dict)
-    """Findings that are not timings, such as entropy scores."""
+    """Findings that are not timings, such as entropy scores, by the experiment that made them."""
+    plan: Plan | None = None
+    finished: list[list[int]] = field(default_factory=list)
+    """Each replicate and sweep of the plan that lacks nothing."""
+    remarks: list[str] = field(default_factory=list)
+    """What a reader must know about how the run went."""
+    _cells: dict[str, Cell] = field(default_factory=dict)
 
     @classmethod
-    def start(cls, args: argparse.Namespace) -> Self:
+    def start(cls, command: str, path: Path | None = None) -> Self:
         now = datetime.now(UTC)
-        name = f"{args.command}-{now:%Y%m%d-%H%M%S}-{os.getpid()}.json"
-        path = args.output or Path("bench-results", name)
-        check_writable(path)
-        settings = {k: v for k, v in vars(args).items() if k not in ("command", "json", "output")}
-        started_at = now.isoformat(timespec="seconds")
-        return cls(path, args.command, settings, machine.describe(), started_at)
+        path = path or Path("bench-results", f"{command}-{now:%Y%m%d-%H%M%S}-{os.getpid()}.json")
+        return cls(path, command, {}, machine.describe(), now.isoformat(timespec="seconds"))
 
     def cell(self, experiment: str, **params: Any) -> Cell:
-        """Open a cell. It is part of the file from its first sample or failure."""
-        self._cells.append(Cell(experiment, params))
-        return self._cells[-1]
+        """Find or open a cell. It is part of the file once it has a run, or has been skipped."""
+        return self._cells.setdefault(identity(experiment, params), Cell(experiment, params))
 
     @property
     def cells(self) -> list[Cell]:
-        return [cell for cell in self._cells if cell.samples_ms or cell.errors]
+        return [cell for cell in self._cells.values() if cell.has_runs]
+
+    @property
+    def skipped(self) -> list[Cell]:
+        return [cell for cell in self._cells.values() if cell.skipped]
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.cells or self.skipped or self.extras)
 
     @property
     def warnings(self) -> list[str]:
-        found = []
+        found = list(self.remarks)
+        resume = f" `bench {self.command} --resume {self.path}` adds them." if self.plan else ""
         if self.status != "complete":
-            found.append("This run ended early: cells are missing, and the last may lack runs.")
+            found.append(f"This run ended early, so runs are missing.{resume}")
+        elif self.skipped:
+            found.append(f"Cells whose network path failed its check lack runs.{resume}")
+        if self.cells and max(len(cell.samples_ms.sizes) for cell in self.cells) < MIN_REPLICATES:
+            found.append(
+                f"Fewer than {MIN_REPLICATES} processes measured these cells, so the intervals "
+                "leave out how much one process differs from the next."
+            )
         if (load := self.machine.get("load_average", 0)) > self.machine.get("cores", 1):
             found.append(
                 f"The machine was busy when this run began (load average {load}). "
@@ -140,7 +88,12 @@ class Results:
             "started_at": self.started_at,
             "machine": self.machine,
             "settings": self.settings,
+            "plan": self.plan and asdict(self.plan),
+            "finished": self.finished,
+            "remarks": self.remarks,
             "results": [cell.to_entry() for cell in self.cells],
+            # Apart, so that every entry of the results has a run.
+            "skipped": [cell.to_entry() for cell in self.skipped if not cell.has_runs],
             "extras": self.extras,
         }
         return json.dumps(document, default=str)
@@ -151,7 +104,9 @@ class Results:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".bench-") as folder:
             draft = Path(folder, target.name)
-            draft.write_text(self.to_json() + "\n")
+            with draft.open("w") as file:
+                print(self.to_json(), file=file, flush=True)
+                os.fsync(file.fileno())
             draft.replace(target)
 
     @classmethod
@@ -167,6 +122,10 @@ class Results:
                     f"{path} has format version {version!r}, and this bench reads version "
                     f"{FORMAT_VERSION}. Use the release of bench that wrote it."
                 )
+            cells = map(Cell.from_entry, [*document["results"], *document.get("skipped", [])])
+            extras = dict(document.get("extras", {}))
+            # 0.1 kept its one remark among the extras.
+            remarks = [*document.get("remarks", []), *filter(None, [extras.pop("skipped", "")])]
             return cls(
                 path,
                 str(document["command"]),
@@ -174,8 +133,11 @@ class Results:
                 dict(document["machine"]),
                 str(document["started_at"]),
                 str(document["status"]),
-                [Cell.from_entry(entry) for entry in document["results"]],
-                dict(document.get("extras", {})),
+                extras,
+                Plan.from_json(document["plan"]) if document.get("plan") else None,
+                list(document.get("finished", [])),
+                list(map(str, remarks)),
+                {identity(cell.experiment, cell.params): cell for cell in cells},
             )
         except OSError as error:
             raise UsageError(f"cannot read {path}: {error.strerror}") from None
@@ -184,6 +146,10 @@ class Results:
             raise UsageError(
                 f"{path} is not a result file ({cause}). Give one written by `bench ... -o FILE`."
             ) from None
+
+
+def identity(experiment: str, params: dict[str, Any]) -> str:
+    return json.dumps([experiment, params], sort_keys=True, default=str)
 
 
 @contextmanager
@@ -200,6 +166,8 @@ def loaded(*paths: Path) -> Iterator[list[Results]]:
 
 def check_writable(path: Path) -> None:
     """Refuse a bad output path now, rather than after the work."""
+    if str(path) == "-":
+        raise UsageError("- is not a file's name. Name a file; --json prints to standard output.")
     if path.exists() and not path.is_file():
         raise UsageError(f"cannot write {path}: it is not a regular file. Name a file.")
     folder = next(parent for parent in path.resolve().parents if parent.exists())

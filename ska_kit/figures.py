@@ -19,7 +19,10 @@ PALETTE = (
 # Their number is prime to the palette's, so a colour that comes round again has a new marker.
 _MARKERS = "os^Dv<>PX"
 _NO_DATES = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
-_slots = {"classic": 0, "quantum": 1, "hybrid": 2}
+_slots = {"classic": 0, "quantum": 1, "hybrid": 2, "diverse": 3}
+
+_met = list(_slots)
+"""The schemes, and the names that were not reserved. No two of them share a style."""
 
 
 class Style(NamedTuple):
@@ -35,7 +38,8 @@ def reserve(*names: str) -> None:
 def style(name: str, beside: Iterable[str] = ()) -> Style:
     """A new name gets a style that none of the names `beside` it has, and keeps it."""
     if name not in _slots:
-        taken = {_slots.get(other) for other in beside}
+        taken = {_slots.get(other) for other in beside} | {_slots[each] for each in _met}
+        _met.append(name)
         _slots[name] = next(slot for slot in count() if slot not in taken)
     slot = _slots[name]
     return Style(PALETTE[slot % len(PALETTE)], _MARKERS[slot % len(_MARKERS)])

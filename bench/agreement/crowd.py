@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from typing import IO, Any, cast
 
 from bench import machine
+from bench.agreement import setup
 from bench.agreement.target import KeyMismatch, Target, User
 from bench.agreement.timer import StageTimer
 from bench.agreement.trial import child_environment
@@ -53,7 +54,7 @@ def generators(target: Target, count: int) -> Iterator[list[Generator]]:
 
 def release(target: Target, pool: Sequence[Generator], cell: Cell) -> None:
     """Add one round to `cell`. A user's time runs from the common release, not from its turn."""
-    with target.users(cell.params["scheme"], cell.params["users"]) as users:
+    with target.users(setup.name_on_server(cell.params), cell.params["users"]) as users:
         shares = [users[index :: len(pool)] for index in range(len(pool))]
         for generator, share in zip(pool, shares, strict=True):
             generator.send(share)

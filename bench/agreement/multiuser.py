@@ -9,21 +9,23 @@ from contextlib import contextmanager, nullcontext
 
 import psutil
 
-from bench import machine, options, progress
-from bench.agreement import crowd, multiuser_view, target, trial
+from bench import machine, options
+from bench.agreement import crowd, multiuser_view, setup, target, trial
 from bench.errors import UsageError
 from bench.net import Conditions
-from bench.results import Cell, Results
+from bench.results import Cell
+from bench.session import Session
 
 MAX_USERS = 10_000
 PROCESS_BYTES = 40 << 20
 BUSY_PCT = 70
 
 sections = multiuser_view.sections
+serve = target.serve
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "A run is one release of all users. The default is 250 / N runs, from 3 to 30."
+    parser.epilog = "A run is one release of all users. The default is 250 / N runs, from 6 to 30."
     parser.add_argument(
         "-n",
         "--users",
@@ -37,59 +39,73 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--cpus",
-        type=options.list_of(options.number(int, 1, 256)),
+        type=_core_counts,
         metavar="LIST",
-        help="repeat with server and users confined to this many cores",
+        help="repeat with server and users confined to this many cores; `doubled` is 2,4 or, on a "
+        "smaller machine, 1,2",
     )
     options.add_runs(parser, default=None)
     target.add_options(parser)
     options.add_network(parser)
 
 
-def run(args: argparse.Namespace, results: Results) -> None:
+def _core_counts(text: str) -> list[int]:
+    if text != "doubled":
+        return options.list_of(options.number(int, 1, 256))(text)
+    cores = len(machine.usable_cores())
+    if cores == 1 or not machine.CAN_CONFINE:
+        return [cores]
+    return [2, 4] if cores >= 4 else [1, 2]
+
+
+def check(sweeps: Sequence[argparse.Namespace]) -> None:
+    for args in sweeps:
+        _check(args, len(machine.usable_cores()))
+        measured = sum(users * _rounds(args, users) for users in args.users)
+        enrolments = (measured + _warm_up_users(args) * args.replicates) * len(args.cpus or [0])
+        target.check(args, enrolments, emulate=bool(options.conditions(args)))
+
+
+def run(args: argparse.Namespace, session: Session) -> None:
     cores, paths = machine.usable_cores(), options.conditions(args)
-    _check(args, len(cores))
     sweep = list(itertools.product(paths or [Conditions()], args.users))
-    core_counts = args.cpus or [len(cores)]
-    each = _warm_up_users(args) + sum(users * _rounds(args, users) for _, users in sweep)
-    for done, cpus in enumerate(core_counts):
-        invites = each * (len(core_counts) - done)
+    if not any(session.share(_rounds(args, users)) for users in args.users):
+        return
+    for chosen, cpus in itertools.product(setup.chosen(args), args.cpus or [len(cores)]):
         with (
-            _confined(cores[:cpus]) if args.cpus else nullcontext(),
-            target.open_target(
-                args, invites, emulate=bool(paths), observe=True, workers=cpus
-            ) as server,
+            _confined(cores[:cpus]) if cpus < len(cores) else nullcontext(),
+            target.opened(args, chosen, emulate=bool(paths), observe=True, workers=cpus) as server,
             crowd.generators(server, min(cpus, max(args.users))) as pool,
         ):
-            for scheme in server.schemes:
-                warm_up = Cell("warm-up", {"scheme": scheme, "users": _warm_up_users(args)})
+            for entrant in server.entrants:
+                warm_up = Cell("warm-up", entrant | {"users": _warm_up_users(args)})
                 crowd.release(server, pool, warm_up)
                 trial.check_warm_up(warm_up)
             for conditions, users in sweep:
-                _measure(args, results, server, pool, conditions, users, cpus)
+                _measure(args, session, server, pool, conditions, users, cpus)
 
 
 def _measure(
     args: argparse.Namespace,
-    results: Results,
+    session: Session,
     server: target.Target,
     pool: Sequence[crowd.Generator],
     conditions: Conditions,
     users: int,
     cpus: int,
 ) -> None:
-    # Users of one round wait for each other, so only whole rounds are independent.
-    info = server.shape(conditions) | {"compare_by": "all_done_ms"}
-    mode = "processes" if args.processes else "threads"
-    params = {"users": users, "cpus": cpus, "mode": mode, **conditions.params}
-    cells = trial.open_cells(results, server, "multiuser", info, **params)
-    label = f"Users: {users}, cores: {cpus}" + (f", {conditions}" if server.path else "")
-    for cell in progress.interleave(cells, _rounds(args, users), label):
+    def step(cell: Cell) -> None:
         own = crowd.generators(server, users) if args.processes else nullcontext(pool[:users])
         with own as generators:
             crowd.release(server, generators, cell)
-        cell.info["generator_bound"] = generator_bound(cell)
-    results.save()
+        # Users of one round wait for each other, so only whole rounds are independent.
+        cell.info |= {"compare_by": "all_done_ms", "generator_bound": generator_bound(cell)}
+
+    mode = "processes" if args.processes else "threads"
+    params = {"users": users, "cpus": cpus, "mode": mode, **conditions.params}
+    cells = trial.open_cells(session, server, "multiuser", **params)
+    label = f"Users: {users}, cores: {cpus}" + (f", {conditions}" if server.path else "")
+    session.measure(cells, step, _rounds(args, users), label, lambda: server.shape(conditions))
 
 
 def generator_bound(cell: Cell) -> bool:
@@ -98,11 +114,12 @@ def generator_bound(cell: Cell) -> bool:
         statistics.fmean(cell.series.get(name, [0]))
         for name in ("client_cpu_ms", "server_cpu_ms", "cores_busy_pct")
     )
-    return client > server and busy >= BUSY_PCT
+    # On two hosts, the server's CPU is not taken from these cores.
+    return (client > server or "server_cpu" in cell.info) and busy >= BUSY_PCT
 
 
 def _rounds(args: argparse.Namespace, users: int) -> int:
-    return int(args.runs or min(max(250 // users, 3), 30))
+    return int(args.runs or min(max(250 // users, 6), 30))
 
 
 def _warm_up_users(args: argparse.Namespace) -> int:
@@ -112,7 +129,7 @@ def _warm_up_users(args: argparse.Namespace) -> int:
 
 
 def _check(args: argparse.Namespace, cores: int) -> None:
-    if args.cpus and not machine.CAN_CONFINE:
+    if args.cpus and min(args.cpus) < cores and not machine.CAN_CONFINE:
         raise UsageError("--cpus needs Linux, to confine processes to cores")
     if args.cpus and max(args.cpus) > cores:
         raise UsageError(f"--cpus {max(args.cpus)} is more than the {cores} cores usable here")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from bench import plots, stats, view
 from bench.agreement import columns
-from bench.agreement.stages import draw as draw_stage_bars
+from bench.agreement.stages import draw as draw_stage_rows
 from bench.net import Conditions
 from bench.results import Cell
 
@@ -21,11 +21,12 @@ MODES = {
 
 
 def sections(cells: Sequence[Cell]) -> list[view.Section]:
-    by_path = view.group(cells, lambda cell: Conditions.from_params(cell.params))
-    return [_section(path, own) for path, own in by_path.items()]
+    alike = view.group(cells, lambda c: (Conditions.from_params(c.params), c.params["mode"]))
+    return [each for own in alike.values() for each in columns.by_setup(own, _section, ALL_DONE)]
 
 
-def _section(path: Conditions, cells: Sequence[Cell]) -> view.Section:
+def _section(cells: Sequence[Cell]) -> view.Section:
+    path = Conditions.from_params(cells[0].params)
     stages = columns.stages_in(cells)
     rounds, users, by_stage = [], [], []
     for cell in cells:
@@ -54,20 +55,18 @@ def _section(path: Conditions, cells: Sequence[Cell]) -> view.Section:
         view.Table("Median of each stage, ms", [*keys, *stages], by_stage, 3),
     ]
     by_cores = view.group(cells, lambda cell: int(cell.params["cpus"]))
-    figures = [
-        view.Plot(f"{name}-{cores}-cores", f"{caption}, on {_cores(cores)}.", partial(draw, own))
-        for cores, own in by_cores.items()
-        for name, caption, draw in (
-            ("multiuser", "Time until all finish, and each user's in the largest crowd", _draw),
-            ("multiuser-stages", "Median time of each stage in ms", _draw_stages),
+    caption = "Median time until all users finish, with its 95% interval."
+    figures = [view.Plot("multiuser", caption, partial(_draw, cells))]
+    figures += [
+        view.Plot(
+            f"multiuser-stages-{cores}-cores",
+            f"Median time of each stage, on {_cores(cores)}.",
+            partial(_draw_stages, own),
         )
+        for cores, own in by_cores.items()
     ]
-    if len(by_cores) > 1:
+    if any(gain(cell, cells) for cell in cells):
         tables.append(_scaling(cells))
-        users_on_fewest = _largest(by_cores[min(by_cores)])[0].params["users"]
-        alike = [cell for cell in cells if cell.params["users"] == users_on_fewest]
-        caption = f"Time until all {users_on_fewest} users finish, by cores."
-        figures.append(view.Plot("multiuser-scaling", caption, partial(_draw_scaling, alike)))
     method = (
         f"{MODES[cells[0].params['mode']]} Each has its own invite, home and connection, and its "
         "time runs from the common release. Stages include waits for a core. Session keys are "
@@ -87,7 +86,7 @@ def _notes(cells: Sequence[Cell]) -> list[str]:
         notes.append(
             f"The load generator is the bottleneck in {len(bound)} of {len(cells)} cells (users: "
             f"{counts}): the cores were busy, and the users took more CPU. The server may do "
-            "more; to find how much, run it on a machine of its own and pass --invites."
+            "more; to find how much, give it a host of its own with --serve and --ticket."
         )
     return notes
 
@@ -104,7 +103,9 @@ def gain(cell: Cell, cells: Sequence[Cell]) -> stats.Estimate | None:
 def _scaling(cells: Sequence[Cell]) -> view.Table:
     rows = [
         [
-            *(str(cell.params[n]) for n in ("cpus", "users", "scheme")),
+            str(cell.params["cpus"]),
+            str(cell.params["users"]),
+            columns.scheme(cell),
             view.interval(change, signed=True),
         ]
         for cell in cells
@@ -119,42 +120,35 @@ def _cores(count: int) -> str:
     return "1 core" if count == 1 else f"{count} cores"
 
 
-def _largest(cells: Sequence[Cell]) -> list[Cell]:
-    most = max(cell.params["users"] for cell in cells)
-    return [cell for cell in cells if cell.params["users"] == most]
-
-
 def _users(cell: Cell) -> float:
     return float(cell.params["users"])
 
 
 def _draw(cells: Sequence[Cell], figure: "Figure") -> None:
-    left, right = figure.subplots(1, 2)
-    by_users = columns.medians(cells, lambda cell: str(cell.params["users"]), ALL_DONE)
-    plots.bars(left, by_users, "Until all finish, ms")
-    left.set_xlabel("Users")
-    largest = _largest(cells)
-    samples = {columns.scheme(cell): cell.samples_ms for cell in largest}
-    plots.distributions(right, samples, f"Time of each of {largest[0].params['users']} users, ms")
+    label = "Median time until all finish, ms"
+    if len(set(map(_users, cells))) == 1:
+        by_row = columns.medians(cells, lambda cell: _cores(cell.params["cpus"]), ALL_DONE)
+        plots.points(figure.subplots(), by_row, label)
+    else:
+        by_cores = view.group(cells, lambda cell: int(cell.params["cpus"]))
+        panels = plots.grid(figure, len(by_cores))
+        for axes, (cores, own) in zip(panels, by_cores.items(), strict=True):
+            plots.lines(axes, columns.medians(own, _users, ALL_DONE), "Users", label)
+            axes.set_title(_cores(cores))
+            axes.locator_params(axis="x", integer=True, steps=[1, 2, 5, 10], nbins=5)
+        plots.from_zero(panels[0])
     plots.share_legend(figure)
 
 
 def _draw_stages(cells: Sequence[Cell], figure: "Figure") -> None:
-    if len(set(map(_users, cells))) == 1:
-        draw_stage_bars(cells, figure)
-        return
     stages = columns.stages_in(cells)
-    panels = plots.grid(figure, len(stages), across=3)
+    if len(set(map(_users, cells))) == 1 or not stages:
+        draw_stage_rows(cells, figure)
+        return
+    panels = plots.grid(figure, len(stages))
     for axes, (label, name) in zip(panels, stages.items(), strict=True):
-        plots.lines(axes, columns.medians(cells, _users, name), "", "")
-        axes.set(title=label, ylim=(0, None), xticks=sorted(set(map(_users, cells))))
-    plots.share_legend(figure)
-
-
-def _draw_scaling(cells: Sequence[Cell], figure: "Figure") -> None:
-    axes = figure.subplots()
-    ordered = sorted(cells, key=lambda cell: cell.params["cpus"])
-    by_cores = columns.medians(ordered, lambda cell: str(cell.params["cpus"]), ALL_DONE)
-    plots.bars(axes, by_cores, "Until all finish, ms")
-    axes.set_xlabel("Cores")
+        plots.lines(axes, columns.medians(cells, _users, name), "Users", "Median, ms (log.)")
+        axes.set(title=label, yscale="log")
+        axes.locator_params(axis="x", integer=True, steps=[1, 2, 5, 10], nbins=5)
+    plots.plain_ticks(panels[0].yaxis)
     plots.share_legend(figure)

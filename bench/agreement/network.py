@@ -1,14 +1,16 @@
 """`bench network`: enrolment under delay, loss, jitter and limited bandwidth."""
 
 import argparse
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
 from bench import options, plots, stats, view
-from bench.agreement import columns, target, trial
+from bench.agreement import columns, setup, target, trial
 from bench.net import Conditions
-from bench.results import Cell, Results
+from bench.results import Cell
+from bench.session import Session
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -26,7 +28,7 @@ AXES = {
     "jitter_ms": "Jitter, ms",
 }
 MODES = {"library": trial.library, "process": trial.process}
-SUBJECTS = {"library": "the library call", "process": "the `ska enroll` process"}
+SUBJECTS = {"library": "the library call", "process": "the process"}
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -42,18 +44,23 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(args: argparse.Namespace, results: Results) -> None:
-    sweep = options.conditions(args) or PAPER_CELLS
-    if args.mode == "process":
-        trial.gnu_time()
-    with target.open_target(args, 0, emulate=True) as server:
-        trial.warm_up(server, MODES[args.mode])
-        for conditions in sweep:
-            info = server.shape(conditions)
-            params = {"mode": args.mode, **conditions.params}
-            cells = trial.open_cells(results, server, "network", info, **params)
-            trial.repeat(server, MODES[args.mode], cells, args.runs, f"Network, {conditions}")
-            results.save()
+def check(sweeps: Sequence[argparse.Namespace]) -> None:
+    for args in sweeps:
+        options.conditions(args)
+        setup.check(args)
+        if args.mode == "process":
+            trial.gnu_time()
+
+
+def run(args: argparse.Namespace, session: Session) -> None:
+    measure = MODES[args.mode]
+    for chosen in setup.chosen(args):
+        with target.opened(args, chosen, emulate=True) as server:
+            trial.warm_up(server, measure)
+            for path in options.conditions(args) or PAPER_CELLS:
+                cells = trial.open_cells(session, server, "network", mode=args.mode, **path.params)
+                shape = partial(server.shape, path)
+                trial.repeat(session, server, measure, cells, args.runs, f"Network, {path}", shape)
 
 
 def path_of(cell: Cell) -> Conditions:
@@ -61,6 +68,11 @@ def path_of(cell: Cell) -> Conditions:
 
 
 def sections(cells: Sequence[Cell]) -> list[view.Section]:
+    by_mode = view.group(cells, lambda cell: str(cell.params["mode"]))
+    return [each for own in by_mode.values() for each in columns.by_setup(own, _section)]
+
+
+def _section(cells: Sequence[Cell]) -> view.Section:
     times, costs = [], []
     for cell in cells:
         path, median = path_of(cell), stats.median(cell.samples_ms).value
@@ -91,8 +103,8 @@ def sections(cells: Sequence[Cell]) -> list[view.Section]:
         f"Each run times {subject} on a new connection across the emulated path. Bytes are the "
         f"client's IP packets, resends included. {columns.setting(cells)}"
     )
-    note = f"Emulator: {cells[0].info['emulator']}."
-    return [view.Section(f"Network: {subject}", method, tables, _plots(cells), [note])]
+    note = f"Emulator: {', '.join(sorted({cell.info['emulator'] for cell in cells}))}."
+    return view.Section(f"Network: {subject}", method, tables, _plots(cells), [note])
 
 
 def _plots(cells: Sequence[Cell]) -> list[view.Plot]:
@@ -106,32 +118,42 @@ def _plots(cells: Sequence[Cell]) -> list[view.Plot]:
                 sweeps.setdefault(", ".join(others), []).append(cell)
         for fixed, own in sweeps.items():
             if len({cell.params[axis] for cell in own}) > 1:
-                caption = f"{label}: the median with its interval, and the 95th percentile."
+                caption = f"Elapsed time by {label.partition(',')[0].lower()}, with 95% intervals."
                 name = f"network-{axis.partition('_')[0]}"
                 at = f" At {fixed}." if fixed else ""
                 found.append(view.Plot(name, caption + at, partial(_draw_sweep, own, axis)))
-    caption = "The distribution of elapsed time in each cell, in ms."
+    caption = "The distribution of elapsed time on each path."
     return [*found, view.Plot("network-distributions", caption, partial(_draw_all, cells))]
 
 
 def _draw_sweep(cells: Sequence[Cell], axis: str, figure: "Figure") -> None:
-    left, right = figure.subplots(1, 2)
-    tails = {
-        scheme: {
-            cell.params[axis]: stats.Estimate(stats.p95(cell.samples_ms).value) for cell in own
+    statistics = {"Median": stats.median}
+    if not any(math.isnan(stats.p95(cell.samples_ms).value) for cell in cells):
+        statistics["95th percentile"] = stats.p95
+    elif axis == "loss_pct":
+        # Under loss, the median hides the runs that waited for a resend.
+        statistics["Mean"] = stats.mean
+    panels = plots.grid(figure, len(statistics))
+    for axes, (name, statistic) in zip(panels, statistics.items(), strict=True):
+        series = {
+            scheme: {cell.params[axis]: statistic(cell.samples_ms) for cell in own}
+            for scheme, own in view.group(cells, columns.scheme).items()
         }
-        for scheme, own in view.group(cells, columns.scheme).items()
-    }
-    medians = columns.medians(cells, lambda cell: cell.params[axis])
-    plots.lines(left, medians, AXES[axis], "Median, ms")
-    plots.lines(right, tails, AXES[axis], "95th percentile, ms")
-    for axes in left, right:
-        axes.set_ylim(bottom=0)
+        plots.lines(axes, series, AXES[axis], f"{name} time, ms")
+    plots.from_zero(panels[0])
+    plots.share_legend(figure)
 
 
 def _draw_all(cells: Sequence[Cell], figure: "Figure") -> None:
     by_path = view.group(cells, path_of)
-    for axes, (path, own) in zip(plots.grid(figure, len(by_path)), by_path.items(), strict=True):
-        plots.distributions(axes, {columns.scheme(cell): cell.samples_ms for cell in own}, "")
+    panels = plots.grid(figure, len(by_path))
+    for axes, (path, own) in zip(panels, by_path.items(), strict=True):
+        samples = {columns.scheme(cell): cell.samples_ms for cell in own}
+        plots.distributions(axes, samples, "Elapsed time of a run, ms")
         axes.set_title(str(path))
+    times = [ms for cell in cells for ms in cell.samples_ms]
+    if times and max(times) > 10 * min(times) > 0:
+        for axes in panels:
+            axes.set(xscale="log", xlabel="Elapsed time, ms (logarithmic)")
+        plots.plain_ticks(panels[0].xaxis)
     plots.share_legend(figure)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from bench import plots, stats, view
 from bench.agreement import columns, multiuser_view, network
@@ -72,9 +72,8 @@ def overview(results: Results) -> list[view.Section]:
     if pairs:
         caption = "Elapsed time of a hybrid agreement, as published and as measured here."
         section.plots.append(view.Plot("paper", caption, partial(_draw, pairs)))
-    section.notes = [CAVEAT, *filter(None, [results.extras.get("skipped")])]
-    scores = results.extras.get("entropy")
-    return [section, _entropy(scores)] if scores else [section]
+    section.notes = [CAVEAT]
+    return [section]
 
 
 def _pairs(processes: Sequence[Cell], paths: Sequence[Cell], crowds: Sequence[Cell]) -> list[Pair]:
@@ -112,7 +111,7 @@ def _findings(
         ours, base = by_scheme[SCHEME].series, by_scheme[columns.BASELINE].series
         gaps = {
             label: stats.overhead(ours[name], base[name])[0]
-            for label, name in columns.STAGES.items()
+            for label, name in columns.stages_in(stages).items()
         }
         # A stage whose gap could be chance explains nothing.
         real = {label: gap for label, gap in gaps.items() if gap.low > 0}
@@ -133,45 +132,9 @@ def _findings(
 
 def _draw(pairs: Sequence[Pair], figure: "Figure") -> None:
     series = {
+        view.Name(SCHEME): {pair.label: stats.median(pair.samples_ms) for pair in pairs},
         "published prototype": {pair.label: stats.Estimate(pair.published_ms) for pair in pairs},
-        "SKA, this machine": {pair.label: stats.median(pair.samples_ms) for pair in pairs},
     }
-    axes = figure.subplots()
-    plots.bars(axes, series, "Elapsed time, ms (logarithmic)")
-    plots.logarithmic(axes)
-    labels = [pair.label for pair in pairs]
-    axes.set_xticks(range(len(pairs)), labels, rotation=30, ha="right", rotation_mode="anchor")
+    label = "Elapsed time, ms (logarithmic): the median here, and as published"
+    plots.points(figure.subplots(), series, label, log=True)
     plots.share_legend(figure)
-
-
-def _entropy(scores: dict[str, Any]) -> view.Section:
-    from entropy.plots import agreement_figures
-
-    def draw(title: str, _: "Figure") -> "Figure":
-        return agreement_figures(scores)[title]
-
-    rows = [
-        [
-            row["scheme"],
-            row["name"],
-            f"{row['bytes']:,}",
-            f"{row['shannon']:.3f}",
-            f"{row['ideal_shannon']:.3f}",
-        ]
-        for row in scores["materials"]
-    ]
-    headers = "Scheme", "Material", "Bytes", "Shannon, bits per byte", "Ideal at that length"
-    return view.Section(
-        "Entropy",
-        "The mean Shannon entropy of each kind of material, from agreements on throwaway keys.",
-        [view.Table("", headers, rows, labels=2)],
-        [
-            view.Plot(f"entropy-{number}", f"{title}.", partial(draw, title))
-            for number, title in enumerate(agreement_figures(scores), 1)
-        ],
-        [
-            "The paper found scores near 8, and higher for post-quantum material. That is an "
-            "effect of length: a perfect 32-byte key scores 4.88. "
-            f"The verdict of `entropy report` on this material: {scores['verdict']}."
-        ],
-    )

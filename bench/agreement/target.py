@@ -1,32 +1,28 @@
-"""The server under measurement: a throwaway one, or another machine's."""
+"""The server under measurement: a throwaway one here or on a second host, or one in service."""
 
 import argparse
 import itertools
-import os
 import shutil
-import sys
 import tempfile
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil
-
-from bench import machine, options
+from bench import options, remote
+from bench.agreement import host, setup
+from bench.cell import Cell
 from bench.errors import BenchError, UsageError
-from bench.net import Conditions, Namespace, NetworkPath
-from ska.common.addresses import free_port
+from bench.net import Conditions, NetworkPath
+from ska.common.addresses import Address, free_port
 from ska.device import Device, invites
 from ska.errors import AuthenticationFailed, InputError, KeyUnavailable
+from ska.protocol import shares
 from ska.protocol.observer import NOBODY, Observer
-from ska.server import Server
-from ska.server.throwaway import ServerProcess
+from ska.protocol.scheme import Scheme
 
 USED = "used"
-_SERVE = (sys.executable, "-Pm", "bench.agreement.serve")
 
 
 class KeyMismatch(BenchError):
@@ -40,13 +36,24 @@ class User(NamedTuple):
 
 
 class Target(ABC):
-    schemes: list[str]
-    info: dict[str, Any]
-    """What every cell should record about the server."""
+    entrants: list[dict[str, Any]]
+    """The parameters of the cells that take turns on this server."""
     path: NetworkPath | None = None
+    _info: dict[str, Any]
+    _schemes: dict[str, Scheme]
 
     def __init__(self, scratch: Path) -> None:
         self._folders = (scratch / f"user{number}" for number in itertools.count())
+
+    def describe(self, cell: Cell) -> dict[str, Any]:
+        """What `cell` should record about the server and its scheme."""
+        scheme = self._schemes[setup.name_on_server(cell.params)]
+        return self._info | {
+            "share_kems": " ".join(scheme.shares),
+            "wrapped_shares_bytes": sum(map(shares.wrapped_bytes, scheme.shares)),
+            "device_kems": " ".join(scheme.kems),
+            "device_signatures": " ".join(scheme.signatures),
+        }
 
     @contextmanager
     def users(self, scheme: str, count: int) -> Iterator[list[User]]:
@@ -54,8 +61,8 @@ class Target(ABC):
         folders = list(itertools.islice(self._folders, count))
         for folder in folders:
             folder.mkdir()
-        invites = self._invites(scheme, folders)
-        yield [User(file, folder / "home") for file, folder in zip(invites, folders, strict=True)]
+        files = self._invites(scheme, folders)
+        yield [User(file, folder / "home") for file, folder in zip(files, folders, strict=True)]
         for folder in folders:
             shutil.rmtree(folder)
 
@@ -96,79 +103,50 @@ class Target(ABC):
 
 
 class Throwaway(Target):
+    """`call` reaches a `host.Host` that has been started."""
+
     def __init__(
         self,
         scratch: Path,
-        stack: ExitStack,
         args: argparse.Namespace,
+        chosen: setup.Setup,
+        call: Callable[..., Any],
+        info: dict[str, Any],
         path: NetworkPath | None,
-        observe: bool,
-        workers: int | None,
     ) -> None:
         super().__init__(scratch)
-        self.schemes, self.path = args.scheme, path
-        url = f"https://{path.server_address if path else '127.0.0.1'}:{free_port()}"
-        self._server = stack.enter_context(
-            Server.init(
-                scratch / "server", url, profile=args.profile, allow_classic=True, kms=args.kms
-            )
-        )
-        workers = workers or self._server.config.workers
-        vault = "cosmian" if args.kms else "embedded"
-        self.info = {"profile": args.profile, "vault": vault, "workers": workers}
-
-        stage_log = scratch / "stages"
-        self._stage_log = stack.enter_context(stage_log.open("w+"))
-        flags = ["--parent", str(os.getpid()), "--workers", str(workers)]
-        if observe:
-            flags += ["--stage-log", str(stage_log)]
-        if path and args.kms:
-            flags += ["--outside", stack.enter_context(Namespace(Namespace.CURRENT)).path]
-        process = ServerProcess(self._server.path, url, *flags, command=_SERVE)
-        # Its state is thrown away, so nothing is gained by waiting for a graceful stop.
-        stack.callback(process.kill)
-        with path.server.entered() if path else nullcontext():
-            process.start()
-        self._process = psutil.Process(process.pid)
-        self._settle()
+        self.entrants = [entrant | chosen._asdict() for entrant in setup.entrants(args)]
+        self.path, self._call, self._info, self._schemes = path, call, info, setup.schemes(args)
 
     def server_stages(self) -> list[tuple[str, float]]:
-        return [(name, float(ms)) for name, ms in map(str.split, self._stage_log.readlines())]
-
-    def _settle(self) -> None:
-        """One worker answers; wait until the others have finished starting too."""
-        for _ in range(100):
-            with self.accounting() as spent:
-                time.sleep(0.1)
-            if spent["server_cpu_ms"] < 5:
-                return
+        return [(name, ms) for name, ms in self._call("stages")]
 
     def _counters(self) -> dict[str, float]:
-        counters = {"server_cpu_ms": 0.0}
-        for process in self._process, *self._process.children(recursive=True):
-            with suppress(OSError, psutil.NoSuchProcess):
-                counters["server_cpu_ms"] += machine.cpu_seconds(process) * 1000
+        counters = {"server_cpu_ms": self._call("cpu_ms")}
         if self.path:
             counters["ip_sent_bytes"], counters["ip_received_bytes"] = self.path.wire_bytes()
         return counters
 
     def _invites(self, scheme: str, folders: list[Path]) -> list[Path]:
-        files = {folder.name: folder / "invite" for folder in folders}
-        self._server.invite_many(files, scheme=scheme)
-        return list(files.values())
+        texts = self._call("invites", scheme=scheme, names=[folder.name for folder in folders])
+        files = [folder / "invite" for folder in folders]
+        for file, text in zip(files, texts, strict=True):
+            file.touch(0o600)
+            file.write_text(text)
+        return files
 
     def _verify(self, device: Device) -> None:
         key = device.session()
-        if self._server.collect(device.name, key.id).reveal() != key.reveal():
+        if self._call("digest", device=device.name, key_id=key.id) != host.digest(key.reveal()):
             raise KeyMismatch
 
 
-class Remote(Target):
+class Invited(Target):
     """A server that is known only by a folder of its invites."""
 
-    def __init__(self, scratch: Path, args: argparse.Namespace, needed: int) -> None:
+    def __init__(self, scratch: Path, args: argparse.Namespace) -> None:
         super().__init__(scratch)
-        self._used = args.invites / USED
+        self._folder, self._schemes = args.invites, {}
         self._unspent: dict[str, list[Path]] = {}
         if not args.invites.is_dir():
             raise UsageError(f"{args.invites} is not a folder; --invites takes a folder of invites")
@@ -179,27 +157,32 @@ class Remote(Target):
                     invite = invites.read(file)
                 except InputError as error:
                     raise UsageError(str(error)) from None
-                self._unspent.setdefault(invite.terms.scheme.name, []).append(file)
-                servers.add((invite.terms.deployment, invite.terms.cost))
-                self.info = {"server": invite.urls[0], "argon2": invite.terms.cost._asdict()}
+                scheme, cost = invite.terms.scheme, invite.terms.cost
+                self._schemes[scheme.name] = scheme
+                self._unspent.setdefault(scheme.name, []).append(file)
+                servers.add((invite.terms.deployment, cost))
+                self._info = {"server": invite.urls[0], "argon2_cost": "/".join(map(str, cost))}
         if len(servers) > 1:
             raise UsageError(f"{args.invites} mixes servers or Argon2id costs; keep them apart")
-        self.schemes = args.scheme
+        names = args.scheme
         if args.scheme is options.DEFAULT_SCHEMES:
-            self.schemes = sorted(self._unspent, key=options.scheme_order) or ["hybrid"]
-        for scheme in self.schemes:
-            if (found := len(self._unspent.get(scheme, []))) < needed:
-                raise UsageError(
-                    f"{args.invites} has {found} {scheme} invites, and this run needs {needed} "
-                    f"with its warm-up. Make more with `ska invite --scheme {scheme}`, or lower "
-                    "--runs."
-                )
+            names = sorted(self._unspent, key=options.scheme_order) or ["hybrid"]
+        self.entrants = [{"scheme": name} for name in names]
+
+    def require(self, scheme: str, needed: int) -> None:
+        if (found := len(self._unspent.get(scheme, []))) < needed:
+            raise UsageError(
+                f"{self._folder} has {found} {scheme} invites, and this run needs {needed} with "
+                f"its warm-ups. Make more with `ska invite --scheme {scheme}`, or lower --runs or "
+                "--replicates."
+            )
 
     def _invites(self, scheme: str, folders: list[Path]) -> list[Path]:
+        self.require(scheme, len(folders))
         # Set aside, so that a second run starts with the invites that are left.
-        self._used.mkdir(exist_ok=True)
+        (self._folder / USED).mkdir(exist_ok=True)
         taken = [self._unspent[scheme].pop() for _ in folders]
-        return [file.rename(self._used / file.name) for file in taken]
+        return [file.rename(self._folder / USED / file.name) for file in taken]
 
     def _verify(self, device: Device) -> None:
         device.session()
@@ -209,6 +192,7 @@ class Remote(Target):
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     options.add_server(parser)
+    options.add_hosts(parser)
     parser.add_argument(
         "--invites",
         type=Path,
@@ -217,28 +201,79 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def check(args: argparse.Namespace, enrolments: int, *, emulate: bool = False) -> None:
+    """Refuse options that name no server that is good for `enrolments` of each scheme."""
+    if args.invites and args.ticket:
+        raise UsageError("--invites and --ticket each name a server. Leave out one.")
+    if emulate and (args.invites or args.ticket):
+        raise UsageError(
+            "an emulated path cannot reach another host, as this one's interfaces are never "
+            "touched. Leave out the network options, to measure the real network."
+        )
+    if not args.invites:
+        setup.check(args)
+    elif args.kms or args.profile != "default" or args.shares or args.argon2 or args.vault:
+        raise UsageError(
+            "the server of --invites has its own profile, shares, Argon2id cost and vault; leave "
+            "those options out"
+        )
+    else:
+        server = Invited(Path(), args)
+        for entrant in server.entrants:
+            server.require(entrant["scheme"], 1 if args.resuming else enrolments)
+
+
 @contextmanager
-def open_target(
+def opened(
     args: argparse.Namespace,
-    enrolments: int,
+    chosen: setup.Setup,
     *,
     emulate: bool = False,
     observe: bool = False,
     workers: int | None = None,
+    front: Callable[[Address], Address] = lambda listen: listen,
 ) -> Iterator[Target]:
-    """Yield the server that `args` name, ready for `enrolments` of each scheme."""
-    remote = getattr(args, "invites", None)
-    if remote and emulate:
-        raise UsageError(
-            "an emulated path cannot reach the server of --invites, as the host's interfaces are "
-            "never touched. Use `bench run --invites DIR` to measure the real network."
-        )
-    if remote and (args.kms or args.profile != "default"):
-        raise UsageError("the server of --invites has its own --kms and --profile; leave them out")
+    """Yield the server that `args` name. `front` may put something between devices and it."""
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ska-bench-")))
-        if remote:
-            yield Remote(scratch, args, enrolments)
+        if getattr(args, "invites", None):
+            yield Invited(scratch, args)
+            return
+        path, info = stack.enter_context(NetworkPath()) if emulate else None, {}
+        call: Callable[..., Any]
+        if getattr(args, "ticket", None):
+            far = stack.enter_context(remote.connect(args.ticket))
+            call, address = far.call, Address(far.host, far.port + 1)
+            info = {f"server_{name}": far.machine[name] for name in ("cpu", "cores", "commit")}
+            info["server_host"], workers = far.host, far.machine["cores"]
         else:
-            path = stack.enter_context(NetworkPath()) if emulate else None
-            yield Throwaway(scratch, stack, args, path, observe, workers)
+            listen = Address(path.server_address if path else "127.0.0.1", free_port())
+            calls, address = host.Host(stack, listen, args.kms, path).calls, front(listen)
+
+            def call(name: str, **arguments: Any) -> Any:
+                return calls[name](**arguments)
+
+        info |= call(
+            "start",
+            url=f"https://{address}",
+            **chosen._asdict(),
+            schemes=setup.definitions(args),
+            workers=workers,
+            observe=observe,
+        )
+        yield Throwaway(scratch, args, chosen, call, info, path)
+
+
+def local(scheme: str, profile: str, kms: Path | None) -> AbstractContextManager[Target]:
+    """A throwaway server for one built-in scheme."""
+    args = argparse.Namespace(scheme=[scheme], shares=None, own_schemes={}, kms=kms)
+    return opened(args, setup.Setup(profile, None, "cosmian" if kms else "embedded"))
+
+
+def serve(args: argparse.Namespace) -> None:
+    @contextmanager
+    def open_calls(listen: str) -> Iterator[remote.Calls]:
+        with ExitStack() as stack:
+            yield host.Host(stack, Address(listen, args.serve.port + 1), args.kms).calls
+
+    remote.serve(args, open_calls)

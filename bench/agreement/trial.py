@@ -7,16 +7,17 @@ import struct
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
-from bench import progress
+from bench.agreement import setup
 from bench.agreement.target import KeyMismatch, Target, User
 from bench.agreement.timer import StageTimer
 from bench.errors import BenchError
-from bench.results import Cell, Results
+from bench.results import Cell
+from bench.session import Session
 from ska.device import Device
 from ska.errors import SkaError
 
@@ -102,7 +103,7 @@ def gnu_time() -> str:
 
 def attempt(target: Target, trial: Trial, cell: Cell) -> None:
     """Add one run to `cell`, as a sample or as a failure."""
-    with target.users(cell.params["scheme"], 1) as (user,):
+    with target.users(setup.name_on_server(cell.params), 1) as (user,):
         start = time.perf_counter()
         try:
             # The check gives the server time to finish its part before its CPU is read.
@@ -118,8 +119,8 @@ def attempt(target: Target, trial: Trial, cell: Cell) -> None:
 
 
 def warm_up(target: Target, trial: Trial) -> None:
-    for scheme in target.schemes * WARM_UPS:
-        cell = Cell("warm-up", {"scheme": scheme})
+    for params in target.entrants * WARM_UPS:
+        cell = Cell("warm-up", params)
         attempt(target, trial, cell)
         check_warm_up(cell)
 
@@ -129,20 +130,23 @@ def check_warm_up(cell: Cell) -> None:
         raise BenchError(f"the warm-up of {cell.params['scheme']} failed: {cell.errors[0]}")
 
 
-def open_cells(
-    results: Results, target: Target, experiment: str, info: dict[str, Any], **params: Any
-) -> list[Cell]:
-    if "server" in target.info:
-        results.settings |= {"scheme": target.schemes, "profile": None}
-    cells = [results.cell(experiment, scheme=scheme, **params) for scheme in target.schemes]
+def open_cells(session: Session, target: Target, experiment: str, **params: Any) -> list[Cell]:
+    cells = [session.cell(experiment, **entrant, **params) for entrant in target.entrants]
     for cell in cells:
-        cell.info |= target.info | info
+        cell.info |= target.describe(cell)
     return cells
 
 
-def repeat(target: Target, trial: Trial, cells: Sequence[Cell], runs: int, label: str) -> None:
-    for cell in progress.interleave(cells, runs, label):
-        attempt(target, trial, cell)
+def repeat(
+    session: Session,
+    target: Target,
+    trial: Trial,
+    cells: list[Cell],
+    runs: int,
+    label: str,
+    prepare: Callable[[], dict[str, Any]] = dict,
+) -> None:
+    session.measure(cells, partial(attempt, target, trial), runs, label, prepare)
 
 
 @contextmanager

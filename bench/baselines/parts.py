@@ -11,7 +11,7 @@ from pathlib import Path
 
 from bench import machine
 from bench.agreement import crowd, trial
-from bench.agreement.target import Target, open_target
+from bench.agreement.target import Target, local
 from bench.baselines import kerberos, openssl
 from bench.baselines.cosmian import Prototype, cosmian
 from bench.baselines.programs import ProgramError, locate, own_script, require, run
@@ -34,8 +34,7 @@ _STATE = bytes(1024)
 
 
 def _server(race: Race, profile: str = "default", kms: Path | None = None) -> Target:
-    settings = argparse.Namespace(scheme=[SCHEME], profile=profile, kms=kms)
-    return race.stack.enter_context(open_target(settings, 0))
+    return race.stack.enter_context(local(SCHEME, profile, kms))
 
 
 def _add_handshakes(race: Race, repeats: int) -> None:

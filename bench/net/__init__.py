@@ -2,6 +2,6 @@
 
 from bench.net.conditions import Conditions
 from bench.net.namespace import Namespace, Unavailable
-from bench.net.path import NetworkPath
+from bench.net.path import CheckFailed, NetworkPath
 
-__all__ = ["Conditions", "Namespace", "NetworkPath", "Unavailable"]
+__all__ = ["CheckFailed", "Conditions", "Namespace", "NetworkPath", "Unavailable"]

@@ -28,6 +28,10 @@ _TUNSETIFF = 0x400454CA
 _IFF_TUN_NO_PI = 0x1001
 
 
+class CheckFailed(BenchError):
+    """The path does not have the round trip that was asked for."""
+
+
 class NetworkPath:
     """An ideal path between `client` and `server`, until `shape` says otherwise.
 
@@ -123,14 +127,14 @@ class NetworkPath:
         for _ in range(CHECK_ATTEMPTS):
             times = sorted(self.round_trips(CHECK_PROBES))
             if not times:
-                raise BenchError(f"no packet crossed the {self.emulator} path at {conditions}")
+                raise CheckFailed(f"no packet crossed the {self.emulator} path at {conditions}")
             # A busy machine delays the prober too, so the lower quartile speaks for the path.
             measured = times[len(times) // 4]
             if abs(measured - conditions.rtt_ms) <= max(1.0, 0.05 * conditions.rtt_ms):
                 return measured
-        raise BenchError(
+        raise CheckFailed(
             f"the {self.emulator} path has a round trip of {measured:.2f} ms, not the "
-            f"{conditions.rtt_ms:g} ms asked for. Stop other work on this machine and run again."
+            f"{conditions.rtt_ms:g} ms asked for. Other work on this machine may be the cause."
         )
 
     def _has_netem(self) -> bool:

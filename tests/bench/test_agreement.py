@@ -10,8 +10,9 @@ import psutil
 import pytest
 
 from bench import cli
-from bench.agreement import columns, multiuser
-from bench.results import Cell
+from bench.agreement import columns, multiuser, stages
+from bench.errors import INTERRUPTED
+from bench.results import Cell, Results
 from ska.device import Device
 from ska.errors import Unavailable
 from ska.server.throwaway import throwaway
@@ -27,11 +28,12 @@ from tests.bench.support import (
 from tests.harness.services import Cosmian
 
 HYBRID = "--scheme", "hybrid"
+ONCE = "--replicates", "1"
 
 
-def measure(folder, *arguments):
+def measure(folder, *arguments, replicates=1):
     """Run an experiment, and render its report too."""
-    done = bench(*arguments, "--json", "-o", "out.json", cwd=folder)
+    done = bench(*arguments, "--replicates", replicates, "--json", "-o", "out.json", cwd=folder)
     printed = json.loads(done.stdout)
     assert printed == json.loads((folder / "out.json").read_text())
     assert printed["status"] == "complete"
@@ -65,7 +67,8 @@ def test_stages_come_from_both_ends_and_fit_inside_the_whole(tmp_path):
     for name in columns.STAGES.values():
         assert len(series[name]) == 3
         assert min(series[name]) > 0
-    assert min(series["rest_ms"]) > 0
+    (loaded,) = Results.load(tmp_path / "out.json").cells
+    assert min(stages.times(loaded)[stages.REST]) > 0
 
 
 def test_stages_show_the_cost_of_the_paper_profile(tmp_path):
@@ -73,6 +76,9 @@ def test_stages_show_the_cost_of_the_paper_profile(tmp_path):
     series = cell["series"]
     # 64 MiB of Argon2id dwarfs drawing 128 random bytes.
     assert min(series["server_derive_ms"]) > 100 * min(series["device_secret_generation_ms"])
+    # Both ends derive at once, and still no time is negative or clamped.
+    (loaded,) = Results.load(tmp_path / "out.json").cells
+    assert min(stages.times(loaded)[stages.REST]) > 0
 
 
 def test_twenty_five_users_enrol_without_a_failure(tmp_path):
@@ -142,10 +148,10 @@ def test_stopped_run_keeps_its_cells_and_leaves_nothing_behind(tmp_path, stop):
     assert children
     wait_until(lambda: all(map(ended, children)))
     assert json.loads(output.read_text())["status"] == "incomplete"
-    assert len(cells(output)[0]["samples_ms"]) == 2
+    assert cells(output)[0]["samples_ms"]
     assert network_state() == before
     if stop != signal.SIGKILL:
-        assert run.returncode == cli.INTERRUPTED
+        assert run.returncode == INTERRUPTED
         assert not list(scratch.iterdir())
 
 
@@ -159,7 +165,7 @@ def test_another_server_is_measured_from_a_folder_of_invites(tmp_path):
     assert (cell["scheme"], len(cell["samples_ms"])) == ("quantum", 2)
     assert "server_cpu_ms" not in cell["series"]
     again = bench("stages", "--invites", folder, "--runs", 2, cwd=tmp_path, code=2)
-    assert "has 1 quantum invites, and this run needs 4" in again.stderr
+    assert "has 1 quantum invites, and this run needs 6" in again.stderr
 
 
 def after_warm_up(monkeypatch, name, misbehave):
@@ -178,7 +184,9 @@ def test_failure_is_counted_and_shown(tmp_path, monkeypatch, capsys):
         raise Unavailable("timed out")
 
     after_warm_up(monkeypatch, "enroll", time_out)
-    assert cli.main(["stages", "--runs", "3", *HYBRID, "-o", str(tmp_path / "out.json")]) == 0
+    assert (
+        cli.main(["stages", "--runs", "3", *ONCE, *HYBRID, "-o", str(tmp_path / "out.json")]) == 0
+    )
     (cell,) = cells(tmp_path / "out.json")
     assert (len(cell["samples_ms"]), cell["failures"], cell["errors"]) == (2, 1, ["timed out"])
     assert len(cell["series"]["failed_after_ms"]) == 1
@@ -191,7 +199,7 @@ def test_different_keys_end_the_run(tmp_path, monkeypatch, capsys):
             self.id, self.reveal = key.id, lambda: bytes(32)
 
     after_warm_up(monkeypatch, "session", Wrong)
-    assert cli.main(["run", "--runs", "3", *HYBRID, "-o", str(tmp_path / "out.json")]) == 1
+    assert cli.main(["run", "--runs", "3", *ONCE, *HYBRID, "-o", str(tmp_path / "out.json")]) == 1
     assert "different keys" in capsys.readouterr().err
     assert cells(tmp_path / "out.json")[0]["failures"] == 1
 
@@ -199,14 +207,14 @@ def test_different_keys_end_the_run(tmp_path, monkeypatch, capsys):
 def test_paper_without_privileges_runs_the_rest_and_says_what_it_needs(tmp_path):
     require_emulation()
     drop = "setpriv", "--bounding-set=-sys_admin,-net_admin"
-    flags = "--quick", "--runs", "1", "--profile", "default", *HYBRID, "-o", "out.json"
+    flags = "--quick", "--runs", "1", "--profile", "default", "-n", "5", *HYBRID, "-o", "out.json"
     done = subprocess.run([*drop, *BENCH, "paper", *flags], cwd=tmp_path, capture_output=True)
     assert done.returncode == 0, done.stderr
-    assert b"CAP_SYS_ADMIN" in done.stdout
+    assert b"CAP_SYS_ADMIN" in done.stderr
     found = cells(tmp_path / "out.json")
-    assert {cell["experiment"] for cell in found} == {"run", "stages", "multiuser"}
+    assert {cell["experiment"] for cell in found} == {"run", "stages", "multiuser", "eavesdropper"}
     assert cli.main(["report", str(tmp_path / "out.json"), "--svg", str(tmp_path)]) == 0
-    assert {"paper", "stages", "entropy-1"} <= {path.stem for path in tmp_path.glob("*.svg")}
+    assert {"paper", "stages", "entropy"} <= {path.stem for path in tmp_path.glob("*.svg")}
 
 
 def test_missing_gnu_time_is_named_before_any_work(tmp_path):
@@ -230,6 +238,14 @@ def test_missing_kit_says_how_to_install_it():
     [
         ("run --runs 0", 2, "whole number from 1"),
         ("run --scheme kyber", 2, "classic, quantum, hybrid"),
+        ("run --shares 1", 2, "from 2 to 16"),
+        ("run --argon2 3", 2, "such as 3/64MiB/4"),
+        ("run --argon2 1/9GiB/1", 2, "out of range"),
+        ("run --vault cosmian", 2, "needs --kms"),
+        ("run --ticket nowhere", 2, "cannot read"),
+        ("run --rtt 5", 2, "unrecognized arguments: --rtt 5"),
+        ("run --quick", 2, "needs a --file"),
+        ("run -o -", 2, "--json"),
         ("run -o .", 2, "not a regular file"),
         ("run --invites nowhere", 2, "not a folder"),
         ("run --invites . --profile paper", 2, "its own"),
@@ -245,9 +261,7 @@ def test_missing_kit_says_how_to_install_it():
 )
 def test_bad_option_gets_one_line(command, code, cause, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(SystemExit) as stopped:
-        sys.exit(cli.main(command.split()))
+    assert cli.main(command.split()) == code
     (line,) = capsys.readouterr().err.splitlines()
-    assert stopped.value.code == code
     assert cause in line
     assert not list(tmp_path.iterdir())

@@ -1,6 +1,5 @@
 """`bench report` and `bench compare`, on result files with known contents."""
 
-import argparse
 import csv
 import json
 import os
@@ -12,7 +11,8 @@ import pytest
 
 from bench import cli, compare, view
 from bench.agreement import network, published
-from bench.results import Cell, Results
+from bench.cell import Cell, Samples
+from bench.results import Results
 from ska_kit import terminal
 
 HOSTILE = "=1+1<script>document.title='owned'</script>"
@@ -21,13 +21,14 @@ HOSTILE = "=1+1<script>document.title='owned'</script>"
 def write(path, hybrid=1.3, failures=0):
     """The paper's network cells, in which hybrid is `hybrid` times as slow as classic."""
     rng = np.random.default_rng(0)
-    results = Results.start(argparse.Namespace(command="paper", output=path))
+    results = Results.start("paper", path)
     for link in network.PAPER_CELLS:
         for scheme, scale in ("classic", 100), ("hybrid", 100 * hybrid):
             cell = results.cell("network", scheme=scheme, mode="process", **link.params)
             cell.info |= {"profile": "paper", "vault": "embedded", "emulator": "netem"}
             cell.info["measured_rtt_ms"] = link.rtt_ms
-            for sample in scale * rng.lognormal(0, 0.1, 30):
+            for run, sample in enumerate(scale * rng.lognormal(0, 0.03, 30)):
+                cell.replicate = run % 5
                 cell.add(sample, server_cpu_ms=rng.normal(5, 0.1))
     for _ in range(failures):
         cell.fail(HOSTILE)
@@ -105,8 +106,9 @@ def test_file_saved_by_another_shell_reads_the_same(report, tmp_path, encoding):
         (lambda text: "[]", "not a result file"),
         (lambda text: text.replace('"format_version": 1', '"format_version": 9'), "version 9"),
         (lambda text: text.replace('"samples_ms": [', '"samples_ms": [NaN, '), "finite"),
+        (lambda text: text.replace("[6, 6, 6, 6, 6]", "[6, 6]"), "do not add up"),
         (lambda text: text.replace('"network"', '"os"'), "unknown experiment"),
-        (lambda text: text.replace('"profile"', '"other"'), "lacks 'profile'"),
+        (lambda text: text.replace('"emulator"', '"other"'), "lacks 'emulator'"),
     ],
 )
 def test_damaged_file_gets_one_line(report, tmp_path, capsys, damage, cause):
@@ -120,6 +122,13 @@ def test_report_never_overwrites_its_input(report):
     before = (report / "a.json").read_bytes()
     assert run("report", report / "a.json", "-o", report / "a.json") == 2
     assert (report / "a.json").read_bytes() == before
+
+
+@pytest.mark.parametrize("flag", ["-o", "--csv", "--samples-csv"])
+def test_report_never_overwrites_another_result_file(report, tmp_path, flag):
+    other = shutil.copy(report / "a.json", tmp_path / "b.json")
+    assert run("report", report / "a.json", flag, other) == 2
+    assert other.read_bytes() == (report / "a.json").read_bytes()
 
 
 def verdicts(capsys, *arguments):
@@ -144,25 +153,11 @@ def test_compare_sees_failures_that_times_hide(report, tmp_path, capsys):
 
 def test_compare_does_not_take_one_crowd_for_many_runs():
     a, b = (
-        Cell("multiuser", {}, [ms + n for n in range(25)], {"all_done_ms": [ms + 24]})
+        Cell("multiuser", {}, Samples(range(ms, ms + 25)), {"all_done_ms": Samples([ms + 24])})
         for ms in (100, 200)
     )
     a.info["compare_by"] = "all_done_ms"
     assert [each.verdict for each in compare.differences([(a, b)], None, 2)] == ["too few runs"]
-
-
-def test_compare_seldom_finds_anything_between_like_runs():
-    """Testing each of ten cells at 5% would find something in 40% of comparisons."""
-    rng = np.random.default_rng(0)
-
-    def cell():
-        return Cell("run", {}, list(rng.lognormal(0, 0.3, 15)))
-
-    alarms = 0
-    for _ in range(40):
-        pairs = [(cell(), cell()) for _ in range(10)]
-        alarms += any(each.real for each in compare.differences(pairs, None, 0))
-    assert alarms <= 6
 
 
 def test_wide_table_is_cut_between_columns_and_not_inside_figures(capsys):

@@ -1,4 +1,3 @@
-import argparse
 import json
 import os
 import subprocess
@@ -69,7 +68,7 @@ def test_an_unknown_algorithm_gets_the_usable_ones(capsys):
 )
 def test_a_wrong_result_is_a_failure_and_not_a_time(tmp_path, name, wrong):
     algorithm = next(each for each in primitives._from_cryptography() if each.name == name)
-    results = Results.start(argparse.Namespace(command="primitives", output=tmp_path / "r.json"))
+    results = Results.start("primitives", tmp_path / "r.json")
     last = primitives.measure(replace(algorithm, produce=wrong), 2, results)[-1]
     assert (last.failures, last.samples_ms) == (1, [])
     assert primitives.sections(results.cells)[0].tables[0].rows[0][3] == "–"

@@ -2,7 +2,6 @@
 
 import argparse
 import base64
-import importlib
 import io
 import json
 import os
@@ -14,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import ec, ed25519, mlkem, rsa
 
 import entropy.cli
 import ska.cli
-from bench import cli, compare, report
+from bench import compare, experiments, report
 from bench.errors import BenchError
 from bench.net import Conditions
 from bench.results import Results
@@ -94,7 +93,7 @@ def containers(_lab):
 
 def results(lab):
     def written(command, **params):
-        run = Results.start(argparse.Namespace(command=command, output=lab.scratch / command))
+        run = Results.start(command, lab.scratch / command)
         for scheme in ("classic", "hybrid"):
             cell = run.cell(command, scheme=scheme, mode="library", **params)
             cell.info |= {"profile": "default", "vault": "embedded", "emulator": "netem"}
@@ -143,7 +142,7 @@ def options(_lab):
 
     def bench(name):
         parser = argparse.ArgumentParser()
-        importlib.import_module(cli.EXPERIMENTS[name][0]).add_options(parser)
+        experiments.module(name).add_options(parser)
         return partial(case, parser.parse_args)
 
     return {
