@@ -4,7 +4,7 @@
 #   export OQS_INSTALL_PATH=$(scripts/build-liboqs.sh)
 #
 # The source is liboqs 0.13.0, as its makers bundle it in the crate oqs-sys. Do not deploy this
-# build: install liboqs 0.16 (docs/schemes.md). Needs cargo, cmake and a C compiler.
+# build: install liboqs 0.16 (docs/reference/schemes.md). Needs cargo, cmake and a C compiler.
 set -euo pipefail
 
 crate=0.11.0+liboqs-0.13.0

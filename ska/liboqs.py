@@ -21,7 +21,7 @@ from ska.errors import ConfigError
 
 _GET_LIBRARY = (
     "Install liboqs 0.16 as a shared library (https://github.com/open-quantum-safe/liboqs), and "
-    "set OQS_INSTALL_PATH to its prefix if that is not a system one; see docs/schemes.md."
+    "set OQS_INSTALL_PATH to its prefix if that is not a system one; see docs/reference/schemes.md."
 )
 
 

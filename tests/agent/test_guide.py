@@ -1,4 +1,4 @@
-"""docs/tunnel-guide.md, as written, but for the steps that install software and units."""
+"""docs/guides/tunnel.md, as written, but for the steps that install software and units."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from pathlib import Path
 from tests.agent.network import join, namespace
 from tests.agent.support import wait_for
 
-GUIDE = Path(__file__).parents[2] / "docs/tunnel-guide.md"
+GUIDE = Path(__file__).parents[2] / "docs/guides/tunnel.md"
 ADDRESSES = {"alice": "192.0.2.1", "bob": "192.0.2.2"}
 # Each machine gets its own system folders, and `scp` copies to the other's home.
 PRELUDE = """

@@ -1,4 +1,4 @@
-"""The stored vectors of docs/protocol.md. They pin the wire format."""
+"""The stored vectors of docs/specification/protocol.md. They pin the wire format."""
 
 import json
 from pathlib import Path

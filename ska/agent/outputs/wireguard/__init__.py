@@ -1,1 +1,1 @@
-"""Fresh preshared keys for WireGuard peers, as docs/wireguard.md specifies."""
+"""Fresh preshared keys for WireGuard peers, as docs/specification/refresh.md specifies."""
