@@ -1,7 +1,7 @@
 """What the agent's parts need to know about the device's links."""
 
 from ska.device import Device
-from ska.device.home.folder import Files, Home
+from ska.device.home.folder import Home
 from ska.protocol.reasons import Reason
 from ska.protocol.tree import Link
 
@@ -13,5 +13,5 @@ PEER_REFUSALS = (Reason.UNKNOWN_PEER, Reason.IDENTITY, Reason.STRENGTH)
 
 
 def outgoing_link(device: Device, peer: str) -> Link | None:
-    with Files(Home(device.home).state, WAIT_SECONDS) as files:
+    with Home(device.home, patience=WAIT_SECONDS).files() as files:
         return files.live_links(peer, device.clock.now()).outgoing

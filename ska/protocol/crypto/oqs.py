@@ -46,7 +46,8 @@ class _OqsKem:
         self.public_bytes: int = details["length_public_key"]
         self.ciphertext_bytes: int = details["length_ciphertext"]
         self._private_bytes: int = details["length_secret_key"]
-        # BIKE is built like an IND-CCA KEM, but liboqs withholds the label: see docs/reference/schemes.md.
+        # BIKE is built like an IND-CCA KEM, but liboqs withholds the label.
+        # See docs/reference/schemes.md.
         self.reusable: bool = details["is_ind_cca"] or name.startswith("BIKE-")
 
     def _native(self, private: bytes | None = None) -> Any:
