@@ -58,11 +58,17 @@ def count(most: int) -> Callable[[str], int]:
 
 
 def server_dir(args: argparse.Namespace) -> str:
-    return args.dir or os.environ.get("SKA_DIR") or _usual("server")
+    return args.dir or _from_environment(args, "SKA_DIR") or _usual("server")
 
 
 def home(args: argparse.Namespace) -> str:
-    return args.home or os.environ.get("SKA_HOME") or _usual("device")
+    return args.home or _from_environment(args, "SKA_HOME") or _usual("device")
+
+
+def _from_environment(args: argparse.Namespace, variable: str) -> str:
+    if (text := os.environ.get(variable, "")) == STREAM:
+        args.usage_error(f"${variable} cannot be a stream; give a path, such as ./-")
+    return text
 
 
 def _usual(role: str) -> str:

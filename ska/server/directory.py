@@ -16,7 +16,7 @@ from ska.server import config
 from ska.server.config import Config
 from ska.server.store import schema, sqlite
 from ska.server.store.database import Database
-from ska.server.store.records import Store
+from ska.server.store.records import Store, has_changed_heading
 from ska.server.store.tables import DamagedRecord
 from ska.server.vault import Vault, VaultUnavailable
 from ska.server.vault.embedded import EmbeddedVault
@@ -63,7 +63,7 @@ class Directory:
 
     def _upgrade(self, database: Database) -> None:
         # In this order, as another process may migrate and mark in between.
-        was_tagged, heading = is_tagged(self.path), schema.unverified_heading(database)
+        was_tagged, heading = is_tagged(self.path), read_heading(self.path, database)
         if not heading:
             raise StorageError(
                 "the store is empty or damaged; check `database` in ska.toml, or run `ska restore`"
@@ -143,6 +143,13 @@ def read_deployment(path: Path) -> bytes:
         raise StorageError(
             f"{path / CA} is not the CA that `ska init` made; put that one back"
         ) from None
+
+
+def read_heading(path: Path, database: Database) -> schema.Heading | None:
+    """Return None if the store's first record is lost, or known to be damaged."""
+    if has_changed_heading(database, row_key(path), lambda: read_deployment(path)):
+        return None
+    return schema.unverified_heading(database)
 
 
 def check_deployment(path: Path, of_store: bytes) -> None:

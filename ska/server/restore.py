@@ -20,7 +20,7 @@ from ska.server.admin.facade import Server
 from ska.server.admin.keys import NewKeys
 from ska.server.admin.merging import Merge
 from ska.server.config import Config
-from ska.server.store import migrations, salvage, schema, sqlite
+from ska.server.store import migrations, salvage, sqlite
 from ska.server.store.database import Database
 from ska.server.store.records import Records, Store
 from ska.server.store.rows import ACTIVE, REVOKED, SUSPENDED, EventRow, StorageKeyRow
@@ -135,10 +135,15 @@ class _Job:
 
     def run(self) -> Restored:
         folder = self._path / sqlite.FOLDER
+        if not folder.exists():
+            # A run that was killed between its two renames has left the only whole store.
+            with suppress(FileNotFoundError):
+                os.rename(self._path / _STAGING, folder)
         if self._settings.database or salvage.is_sound(folder / sqlite.FILE):
             with closing(directory.open_database(self._path, self._settings)) as db:
-                if heading := schema.unverified_heading(db):
+                if heading := directory.read_heading(self._path, db):
                     directory.check_deployment(self._path, heading.deployment)
+                if heading or migrations.is_untagged(db):
                     migrations.migrate(db, self._row_key, trusted=self._trusted)
                 return self._merge(db)
         files.make_directory(folder)

@@ -120,7 +120,7 @@ class Merge:
         holders = {row.name: row.id for row in live if row.status != REVOKED}
         wanted = []
         for row, keys, _ in page:
-            if (ours := held.get(row.id)) and not ours.secrets:
+            if (ours := held.get(row.id)) and not (ours.terms and ours.secrets):
                 # The backup's MAC keys let the server tell the device that it is revoked.
                 self._revoked_ids.add(row.id)
             elif ours:

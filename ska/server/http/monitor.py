@@ -14,9 +14,10 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from ska.common import listener
+from ska.common.threads import Shared
 from ska.errors import SkaError
 from ska.server.directory import Directory
-from ska.server.http.health import Health, Shared
+from ska.server.http.health import Health
 from ska.server.http.metrics import BUCKETS, Report
 
 # A worker that has been silent for this long is gone or stuck.

@@ -34,3 +34,5 @@ def check_vault(directory: Directory) -> None:
             "a wrap key in the vault is not the one that the store lists; "
             "restore the vault from its backup, or run `ska rotate`"
         ) from None
+    with directory.store.reading() as records:
+        records.check_keys()

@@ -29,5 +29,6 @@ def destroy_retired_keys(directory: Directory) -> None:
         directory.vault.destroy(row.handle)
         with directory.store.writing() as records:
             records.forget_key(row)
+        directory.store.database.flush()
     with directory.store.reading() as records:
         records.check_keys()

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ska.errors import Malformed
+from ska.errors import Malformed, StorageError
 from ska.protocol import identity
 from ska.protocol.crypto.secret import Secret
 from ska.protocol.scheme import Terms
@@ -59,10 +59,17 @@ def is_consistent(row: Row) -> bool:
     return True
 
 
+def is_untagged(database: Database) -> bool:
+    """Whether the tables are of format 1, even if the row that says so is lost."""
+    columns = {column for table in schema.TABLES for column in database.columns(table)}
+    return bool(columns) and "tag" not in columns
+
+
 def migrate(database: Database, row_key: Secret, *, trusted: bool) -> None:
     """Do nothing if another process got there first. Rows that are not `trusted` get no tag."""
     with database.exclusive(schema.TABLES) as cursor:
-        if (found := cursor.query("SELECT MIN(format) FROM ska_meta")[0][0]) == schema.FORMAT:
+        sql = "SELECT MIN(format) FROM ska_meta"
+        if (found := 1 if is_untagged(database) else cursor.query(sql)[0][0]) == schema.FORMAT:
             return
         old = {table: columns for table in tables.ALL if (columns := database.columns(table.name))}
         for index in schema.INDEXES:
@@ -72,7 +79,13 @@ def migrate(database: Database, row_key: Secret, *, trusted: bool) -> None:
         schema.create(database, cursor)
         copier = Copier(Session(cursor, row_key, ""), found, trusted=trusted)
         for table, columns in old.items():
-            copier.copy(table, _pages(cursor, table, columns))
+            try:
+                copier.copy(table, _pages(cursor, table, columns))
+            except (KeyError, ValueError):
+                raise StorageError(
+                    f"the store's table {table.name} does not have the columns of format {found}; "
+                    "move the store away or empty its database, then run `ska restore`"
+                ) from None
             cursor.execute(f"DROP TABLE old_{table.name}")
     database.flush()
 

@@ -89,6 +89,19 @@ class Records:
         return [self.storage_keys.rows, self.wrap_keys.rows]
 
 
+def has_changed_heading(database: Database, row_key: Secret, ours: Callable[[], bytes]) -> bool:
+    """Whether the tag shows that another format or deployment in the first record is damage."""
+    if database.columns(META.name) != [*MetaRow._fields, "tag"]:
+        return False
+    with database.reading() as cursor:
+        rows = Rows(Session(cursor, row_key, ""), META)
+        return any(
+            rows.check(row._replace(format=schema.FORMAT, deployment=ours()), tag).sound
+            for row, sound, tag in rows.survey()
+            if not sound
+        )
+
+
 class Store:
     """Thread-safe. `row_key` authenticates the rows, and the vault's keys seal their secrets."""
 
