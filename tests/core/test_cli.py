@@ -171,7 +171,7 @@ def test_an_unknown_format_version_is_named(site):
     later = Format(dict.fromkeys(range(1, 99)))
     Path(home, "state", "device.json").write_bytes(later.encode("device.json", {}))
     assert "format 99" in refused("session", "--home", home)
-    site.execute("UPDATE ska_meta SET format = 99")
+    site.execute("UPDATE ska_meta SET format = 99, tag = ?", bytes(32))
     assert "format 99" in refused("devices", "--dir", site.path)
     configure(site.path, colour=1)
     assert "'colour' is not a setting" in refused("serve", "--dir", site.path)

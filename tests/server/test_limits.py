@@ -3,11 +3,14 @@
 import os
 import re
 import select
+import shutil
 import signal
 import socket
+import ssl
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,13 +18,14 @@ import httpx
 import psutil
 import pytest
 
-from ska.errors import Unavailable
+from ska.errors import AuthenticationFailed, Refused, Unavailable
 from ska.protocol import messages
 from ska.protocol.crypto.secret import Secret
+from ska.protocol.invite import Invite
 from ska.protocol.messages import Header, Kind
 from ska.server.http import handler
 from ska.server.service import throttle, upkeep
-from ska.server.throwaway import SERVE, ServerProcess
+from ska.server.throwaway import SERVE, ServerProcess, probe_context
 from tests.harness import Clock, agree
 from tests.harness.services import wait_for
 from tests.harness.transports import Through
@@ -276,3 +280,85 @@ def test_stop_answers_what_is_under_way(deploy, number):
     log = log_of(process)
     assert [line["message"] for line in log] == ["starting", "request", "stopped"]
     assert log[1].items() >= {"device": "alice", "operation": "enrol", "status": 200}.items()
+
+
+@pytest.mark.parametrize("secret", ["invite", "chain"])
+def test_a_spent_secret_does_not_use_up_its_devices_rate(deploy, secret):
+    site = deploy(max_call_rate=10)
+    alice = site.use(invite := site.invite("alice"))
+    copy = shutil.copytree(alice.home, site.file())
+    if secret == "chain":
+        alice.rekey()
+    site.time.advance(60)
+    thief = partial(site.use, invite) if secret == "invite" else partial(call, site.open(copy))
+
+    def is_held_back():
+        try:
+            thief()
+        except Refused:
+            return False
+        except throttle.Busy:
+            return True
+
+    wait_for(is_held_back, "the spent secret to meet its limit")
+    call(alice)
+
+
+def test_a_spent_invite_with_a_huge_counter_holds_up_nobody(deploy):
+    site = deploy(max_call_rate=10)
+    alice = site.use(invite := site.invite("alice"))
+    spent = Invite.decode(invite.read_bytes())
+    for kind in (Kind.ENROL, Kind.CALL, Kind.REKEY) * 50:
+        header = Header(kind, spent.terms.device_id, 2**62)
+        with suppress(throttle.Busy, AuthenticationFailed):
+            request = messages.create(messages.invite_mac_key(spent.secret), header, b"")
+            assert not site.service.admit(request).is_slow
+    call(alice)
+
+
+def test_idle_connections_on_any_port_take_no_threads_and_are_closed(metered):
+    site = metered(client_timeout=2, max_connections=64)
+    with site.nodes[0] as process, ExitStack() as stack:
+        family = [psutil.Process(process.pid), *workers(process)]
+        threads = sum(each.num_threads() for each in family)
+        crowd = [
+            stack.enter_context(socket.create_connection(address, PATIENCE, (OTHER_ADDRESS, 0)))
+            for address in (site.server.config.metrics, site.server.config.listen) * 200
+        ]
+        wait_for(lambda: readable(crowd) >= 400 - 2 * 64, "the surplus to go")
+        assert sum(each.num_threads() for each in family) <= threads + 2
+        wait_for_metric(site, 1, "ska_workers")
+        assert is_healthy(site)
+        assert all(until_closed(each) == b"" for each in crowd[::2])
+
+
+def test_failed_handshakes_are_logged_with_their_cause_and_counted(metered, deploy):
+    site, other = metered(), deploy()
+    anonymous = ssl.create_default_context(cafile=site.path / "ca.pem")
+    foreign = ssl.create_default_context(cafile=site.path / "ca.pem")
+    foreign.load_cert_chain(other.path / "probe.pem")
+    old = probe_context(site.path)
+    old.maximum_version = ssl.TLSVersion.TLSv1_2
+    with site.nodes[0] as process:
+        for context in (anonymous, foreign, old, probe_context(other.path)):
+            with (
+                suppress(OSError),
+                context.wrap_socket(tcp(site), server_hostname="127.0.0.1") as it,
+            ):
+                assert not it.recv(1)
+        for _ in range(50):
+            with tcp(site) as connection:
+                connection.sendall(b"GET /hunter2 HTTP/1.1\r\n\r\n")
+                until_closed(connection)
+        wait_for_metric(site, 54, "ska_handshakes_failed_total")
+    lines = [line for line in log_of(process) if line["message"] == "a TLS handshake failed"]
+    assert {line["client"] for line in lines} == {"127.0.0.1"}
+    assert {line["cause"] for line in lines} == {
+        "peer did not return a certificate",
+        "unable to get local issuer certificate",
+        "unsupported protocol",
+        "tlsv1 alert unknown ca",
+        "http request",
+    }
+    assert len(lines) < 54
+    assert "hunter2" not in process.log.read_text()

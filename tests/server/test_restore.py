@@ -205,7 +205,7 @@ def test_backup_or_store_of_another_server_is_refused(deploy):
 
 def test_store_of_a_later_format_is_left_alone(site):
     file = back_up(site)
-    site.execute("UPDATE ska_meta SET format = 99")
+    site.execute("UPDATE ska_meta SET format = 99, tag = ?", bytes(32))
     with pytest.raises(StorageError, match="update SKA"):
         bring_back(site, file)
 
