@@ -44,7 +44,7 @@ _ENROL_AGAIN = "have this device revoked, and enrol it again in a new home"
 
 def _journal_from_json(data: Json) -> Json:
     # A name with a path in it would have a command run as root write outside the home.
-    changes = dict(data)
+    changes = {name: dict(change) for name, change in data.items()}
     for name in changes:
         read_name(os.path.splitext(name)[0].encode())
         if name != DEVICE and not name.endswith((_LINKS, _PIN)):
