@@ -1,12 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo install test lint lock
+# Something of each part of `ska`, with no KMS, PostgreSQL or root.
+QUICK := $(addprefix tests/core/test_,agreement.py cli.py damage.py invites.py parsers.py \
+		secrecy.py vectors.py) \
+	$(addprefix tests/agent/test_,config.py etsi.py refresh.py skip.py) \
+	tests/server/test_backup.py tests/formats
+
+.PHONY: demo install quick test lint lock
 
 demo: .venv/base
 	$(BIN)/ska demo
 
 install: .venv/all
+
+quick: .venv/all
+	$(BIN)/python -m pytest $(QUICK) -k 'not cosmian and not postgres' $(ARGS)
 
 test: .venv/all
 	$(BIN)/python -m pytest $(ARGS)
