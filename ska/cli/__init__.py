@@ -23,12 +23,16 @@ COMMANDS = {
     "rotate": ("maintenance", "replace the server's wrap keys and storage key"),
     "backup": ("maintenance", "write a backup of the server's store"),
     "restore": ("maintenance", "bring the server's store back from a backup"),
-    "confirm": ("maintenance", "let devices back in that a restore suspended"),
+    "confirm": (
+        "maintenance",
+        "admit suspended devices and those that ask to rejoin, and end a halt",
+    ),
     "enroll": ("device", "enrol this device with an invite"),
     "session": ("session", "issue a session key, or collect one by its id"),
+    "sync": ("device", "reconcile with the key server now, or ask to rejoin"),
     "status": ("device", "show this device's state"),
     "peers": ("device", "list this device's peers, or change a pin"),
-    "rekey": ("device", "replace this device's chain and outgoing links"),
+    "rekey": ("device", "replace this device's keys, and renew its links"),
     "agent": ("agent", "deliver keys by ETSI 014 and SKIP, and to WireGuard"),
     "consumer": ("agent", "write, list or revoke the certificates of the agent's consumers"),
 }

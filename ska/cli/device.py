@@ -6,7 +6,7 @@ import sys
 
 from ska.cli import options, output
 from ska.device import Device
-from ska.errors import InputError, StorageError
+from ska.errors import InputError, Refused, StorageError, Unavailable
 
 
 def _common(parser: argparse.ArgumentParser) -> None:
@@ -14,7 +14,7 @@ def _common(parser: argparse.ArgumentParser) -> None:
     options.add_json(parser)
 
 
-status_options = rekey_options = _common
+status_options = sync_options = rekey_options = _common
 
 
 def enroll_options(parser: argparse.ArgumentParser) -> None:
@@ -40,6 +40,21 @@ def rekey(args: argparse.Namespace) -> None:
     with Device.open(options.home(args)) as device:
         device.rekey()
         _show_keys(device, args.json)
+
+
+def sync(args: argparse.Namespace) -> None:
+    with Device.open(options.home(args)) as device:
+        problems = device.sync().problems
+        for peer in device.in_use():
+            try:
+                device.renew(peer)
+            except (Refused, Unavailable) as error:
+                problems.append(str(error))
+        state = device.status()._asdict()
+    shown = "name", "standing", "synced_at", "clock_offset", "links_run_out_at", "peers"
+    output.show(
+        {key: state[key] for key in shown} | {"problems": list(dict.fromkeys(problems))}, args.json
+    )
 
 
 def _show_keys(device: Device, as_json: bool) -> None:

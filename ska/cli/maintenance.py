@@ -86,14 +86,16 @@ def restore(args: argparse.Namespace) -> None:
         _advise(
             args,
             "The store cannot tell what happened to the suspended devices since the backup.",
-            "`ska revoke NAME` each that was revoked or rekeyed since, then `ska confirm --all`.",
+            "`ska revoke NAME` each that was revoked since, then `ska confirm --all`.",
         )
 
 
 def confirm_options(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "First revoke each device that was revoked or rekeyed since the backup."
-    parser.add_argument("names", metavar="NAME", nargs="*", help="a suspended device")
-    parser.add_argument("--all", action="store_true", help="every suspended device")
+    parser.epilog = "First repeat each revocation that the store may have lost."
+    parser.add_argument(
+        "names", metavar="NAME", nargs="*", help="a suspended or waiting device, or NAME/CODE"
+    )
+    parser.add_argument("--all", action="store_true", help="all that need no confirming by name")
     options.add_dir_and_json(parser)
 
 
@@ -103,6 +105,14 @@ def confirm(args: argparse.Namespace) -> None:
     if args.all == bool(args.names):
         args.usage_error("give either names or --all")
     with Server.open(options.server_dir(args)) as server:
+        was_halted = server.is_halted()
         confirmed = restore.confirm(server, args.names or None)
+        left = sorted({each.name for each in server.waiting()})
     rows = [{"name": name, "status": "active"} for name in confirmed]
-    output.show_all(rows, args.json, "No device is suspended.")
+    output.show_all(rows, args.json, "No device was admitted.")
+    if was_halted:
+        _advise(args, "The halt is over. Invites that were open are void.")
+    if left:
+        _advise(
+            args, f"Still waiting, to be confirmed by name: {' '.join(left)}. See `ska devices`."
+        )

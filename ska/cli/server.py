@@ -10,6 +10,7 @@ from ska.common import files
 from ska.common.addresses import read_address
 from ska.protocol import names
 from ska.server import Server, config
+from ska.server.service.door import HALTED
 
 
 def init_options(parser: argparse.ArgumentParser) -> None:
@@ -126,6 +127,8 @@ devices_options = options.add_dir_and_json
 
 def devices(args: argparse.Namespace) -> None:
     with Server.open(options.server_dir(args)) as server:
+        if server.is_halted():
+            print("ska:", HALTED, file=sys.stderr)
         hidden = () if args.json else ("fingerprint", "invited_at")
         rows = (
             {key: value for key, value in device._asdict().items() if key not in hidden}
@@ -135,7 +138,7 @@ def devices(args: argparse.Namespace) -> None:
 
 
 def revoke_options(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "The server refuses it at once, and its peers within one link lifetime."
+    parser.epilog = "The server refuses it at once, and its peers as soon as they hear of it."
     parser.add_argument("name", metavar="NAME")
     options.add_dir_and_json(parser)
 

@@ -35,7 +35,7 @@ class Format:
         """Whether the file is whole and of today's format. This parses nothing."""
         body = raw[_BODY_AT:]
         return raw.startswith(_heading(name, body)) and body.startswith(
-            b'"format": %d' % self.number
+            b'"format": %d,' % self.number
         )
 
     def decode(self, path: str, raw: bytes, read: Callable[[Json], T], remedy: str) -> T:

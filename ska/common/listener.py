@@ -6,8 +6,8 @@ import os
 import socket
 import ssl
 from collections import Counter
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Self
 
 from aiohttp import web
@@ -119,10 +119,13 @@ class Listener:
         connection.greeting.add_done_callback(
             lambda task: sock.close() if task.cancelled() else None
         )
+        self.count_in(connection)
+
+    def count_in(self, connection: "_Connection") -> None:
         self._open.add(connection)
-        held = self._by_client.setdefault(client, {})
+        held = self._by_client.setdefault(connection.client, {})
         held[connection] = None
-        self._recount(client, len(held) - 1)
+        self._recount(connection.client, len(held) - 1)
         if len(self._open) > self._limit:
             busiest = next(iter(self._by_count[max(self._by_count)]))
             self._drop(next(iter(self._by_client[busiest])))
@@ -183,13 +186,13 @@ class _Connection(web.RequestHandler):
             max_field_size=_LINE_BYTES,
             max_headers=_HEADERS,
         )
-        self._listener = listener
+        self.listener = listener
         self.client = client
         self.busy = False
         self.greeting: asyncio.Task[None] | None = None
 
     def connection_lost(self, exc: BaseException | None) -> None:
-        self._listener.forget(self)
+        self.listener.forget(self)
         super().connection_lost(exc)
 
     def handle_error(
@@ -202,10 +205,23 @@ class _Connection(web.RequestHandler):
         """aiohttp would log a stack for each bad request, and quote the request back."""
         if status != 400:
             return super().handle_error(request, status, exc, message)
-        self._listener.note(BAD_REQUEST, self.client)
+        self.listener.note(BAD_REQUEST, self.client)
         response = web.Response(status=431 if isinstance(exc, LineTooLong) else 400)
         response.force_close()
         return response
+
+
+@contextmanager
+def set_aside(request: web.BaseRequest) -> Iterator[None]:
+    """Leave a connection out of the limit while it waits, for a caller that has its own limit."""
+    connection = request.protocol
+    assert isinstance(connection, _Connection)  # noqa: S101
+    connection.listener.forget(connection)
+    try:
+        yield
+    finally:
+        if connection.transport:
+            connection.listener.count_in(connection)
 
 
 def server_context(ca: str, credential: str | os.PathLike[str]) -> ssl.SSLContext:

@@ -6,7 +6,7 @@ No message quotes a value, which may be a secret that was pasted in the wrong pl
 import os
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, NoReturn, TypeVar, get_args, get_origin
+from typing import Annotated, Any, ClassVar, NoReturn, TypeVar, get_args, get_origin
 
 import msgspec
 from msgspec import Meta
@@ -32,6 +32,9 @@ class Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     `Meta(description=...)` on a field says in words what it must be. A `Path` starts from the
     file's folder.
     """
+
+    newest: ClassVar[int] = 1
+    """The highest `format` that a file may state."""
 
 
 S = TypeVar("S", bound=Section)
@@ -66,8 +69,10 @@ def load(path: Path, kind: type[S]) -> S:
 def convert(data: dict[str, Any], kind: type[S], folder: Path) -> S:
     defaults = {each.encode_name: each.default for each in msgspec.structs.fields(kind)}
     # First, as a later format may have settings that this one lacks.
-    if "format" in defaults and data.get("format", known := defaults["format"]) != known:
-        raise ConfigError(f"the format is not the number {known}; correct it, or update SKA")
+    if "format" in defaults and data.get("format", 1) not in range(1, kind.newest + 1):
+        raise ConfigError(
+            f"the format is not a number up to {kind.newest}; correct it, or update SKA"
+        )
     try:
         return _convert(data, kind, folder)
     except msgspec.ValidationError:

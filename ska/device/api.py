@@ -1,18 +1,22 @@
 """The library's `Device`.
 
-A key on a live link takes one read and one durable write. All that the network needs is
+A key on a live link takes two reads and one durable write. All that the network needs is
 imported only when a call is due.
 """
 
 import os
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, BinaryIO, Self
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple, Self
 
 from ska.common import batches
 from ska.common.clock import SYSTEM, Clock
 from ska.common.files import LockHeld, StrPath
-from ska.device.home.folder import Home, links_change
+from ska.device import refusals
+from ska.device.home.contact import RETRY_SECONDS, Moment, sync_period
+from ska.device.home.folder import Files, Home, links_change
 from ska.device.home.links import Links
+from ska.device.home.state import State
 from ska.device.transport import Transport
 from ska.errors import InputError, KeyUnavailable, ProtocolError, Refused, Unavailable
 from ska.protocol import names, tree
@@ -20,33 +24,55 @@ from ska.protocol.keyid import KeyId
 from ska.protocol.names import SERVER
 from ska.protocol.observer import NOBODY, SESSION_KEY, Observer
 from ska.protocol.reasons import Reason
-from ska.protocol.tree import SessionKey
+from ska.protocol.sync import Output
+from ska.protocol.tree import Link, SessionKey
 
 if TYPE_CHECKING:
     from ska.device.calls import Caller
     from ska.device.status import Peer, Status
 
 DEFAULT_TIMEOUT = 60.0
-# While a link is still live, an absent server costs this long a wait, and this seldom.
-_RENEWAL_TIMEOUT = 2.0
-_RENEWAL_PAUSE = 30.0
+REKEY_SECONDS = 86_400.0
+# While a link is live, an absent server costs a key request this long a wait.
+_BRIEF_SECONDS = 2.0
 _ATTEMPTS = 3
+
+
+class Synced(NamedTuple):
+    peers: list[str]
+    """Those whose links may have changed."""
+    problems: list[str]
+    """What failed with one peer, or in the rekey, and held up nothing else."""
+
+
+class _View(NamedTuple):
+    state: State
+    links: Links
+    now: Moment
 
 
 class Device:
     """An enrolled device. Any number of threads and processes may share one home."""
 
     def __init__(
-        self, home: Home, observer: Observer, timeout: float, transport: Transport | None
+        self,
+        home: Home,
+        observer: Observer,
+        timeout: float,
+        transport: Transport | None,
     ) -> None:
         self.name = home.name()
         self.home = home.path
         self.clock = home.clock
+        self.rekey_every = REKEY_SECONDS
+        """Seconds between scheduled rekeys."""
         self._home = home
         self._transport = transport
         self._observer = observer
         self._timeout = timeout
         self._callers: dict[int, Caller] = {}
+        self._watchers: dict[int, Transport] = {}
+        self._gave_up: dict[str, Moment] = {}
 
     @classmethod
     def open(
@@ -67,7 +93,7 @@ class Device:
     @classmethod
     def enroll(
         cls,
-        invite_path: "StrPath | BinaryIO",
+        invite_path: StrPath | BinaryIO,
         home: StrPath,
         *,
         timeout: float = DEFAULT_TIMEOUT,
@@ -92,24 +118,37 @@ class Device:
     ) -> list[SessionKey]:
         """Issue `count` keys, all or none, with one durable write.
 
-        Without `renew`, a link serves past its half-life: for a caller that runs `renew` itself.
+        Without `renew`, a link serves when it is due too: for a caller that runs `renew` itself.
         """
         peer = self._peer(peer)
         batches.check_count(count)
         length = batches.key_length(bits)
-        for attempt in range(_ATTEMPTS):
+        may_sync = True
+        for _ in range(_ATTEMPTS + 1):
             with self._observer.stage(SESSION_KEY), self._home.files() as files:
-                now = self.clock.now()
-                links = files.live_links(peer, now)
-                link = _usable(links, count)
-                if link and (attempt or not renew or not links.is_due(now)):
-                    link, keys = link.issue(peer, count, length, os.urandom)
-                    files.save(links_change(peer, links._replace(outgoing=link)))
-                    return keys
-            self._renew(peer, count, urgent=link is None)
-        raise Refused(
-            Reason.CLOCK, "each new link has expired by this device's clock; set the clock by NTP"
-        )
+                view = self._view(files, peer)
+                state, held, now = view
+                must_sync = may_sync and self._must_sync(view)
+                if not must_sync:
+                    _check_allowed(view, peer)
+                    cut_off = bool(state.contact.failure)
+                    chosen = held.for_issuing(count, now, cut_off=cut_off)
+                    if (
+                        chosen
+                        and (old := chosen.outgoing)
+                        and not (renew and self._is_due(view, peer))
+                    ):
+                        link, keys = old.link.issue(peer, count, length, os.urandom)
+                        outgoing = old._replace(nodes=link.nodes)
+                        files.save(links_change(peer, chosen._replace(outgoing=outgoing)))
+                        return keys
+            may_sync = False
+            if must_sync:
+                self._sync_first(peer)
+            else:
+                self._renew(peer, count, urgent=not chosen)
+                renew = False
+        raise refusals.explain(Reason.CLOCK, peer)
 
     def collect(self, peer: str, key_id: object) -> SessionKey:
         """Collect, once, the key that `peer` issued under `key_id`."""
@@ -124,34 +163,96 @@ class Device:
                 "or collect on the server with --dir"
             )
         ids = batches.parse_ids(key_ids)
-        keys = self._collect(peer, ids)
-        if keys is None:
-            caller = self._caller()
-            with caller.turn(self._timeout):
-                with self._home.files() as files:
-                    missing = {key_id.link for key_id in ids} - files.links(peer).incoming.keys()
-                for link_id in missing:
-                    caller.fetch(peer, link_id)
-            keys = self._collect(peer, ids)
-        if keys is None:
-            raise _expired(peer)
-        return keys
+        if keys := self._collect(peer, ids, may_sync=True):
+            return keys
+        with self._home.files() as files:
+            view = self._view(files, peer)
+        if self._must_sync(view):
+            self._sync_first(peer)
+        if keys := self._collect(peer, ids):
+            return keys
+        from ska.device import linking
+
+        caller = self._caller()
+        with caller.turn(self._timeout):
+            for link_id in sorted({key_id.link for key_id in ids}):
+                linking.fetch(caller, peer, link_id)
+        if keys := self._collect(peer, ids):
+            return keys
+        raise refusals.explain(Reason.UNKNOWN_LINK, peer)
 
     def renew(self, peer: str | None = None) -> None:
         """Open a link to `peer` if one is missing or due, so that issuing need not wait."""
         peer = self._peer(peer)
         with self._home.files() as files:
-            now = self.clock.now()
-            links = files.live_links(peer, now)
-        link = _usable(links, 1)
-        if not link or links.is_due(now):
-            self._renew(peer, 1, urgent=link is None)
+            view = self._view(files, peer)
+        if self._must_sync(view):
+            self._sync_first(peer)
+            with self._home.files() as files:
+                view = self._view(files, peer)
+        _check_allowed(view, peer)
+        usable = view.links.for_issuing(1, view.now, cut_off=False)
+        if not usable or self._is_due(view, peer):
+            self._renew(peer, 1, urgent=not usable)
+
+    def link(self, peer: str | None = None) -> Link | None:
+        """Return the link on which the next key would be issued, with no call to the server.
+
+        Raise `Refused` if the server has ended or paused this device's links with `peer`.
+        """
+        peer = self._peer(peer)
+        with self._home.files() as files:
+            view = self._view(files, peer)
+        _check_allowed(view, peer)
+        chosen = view.links.for_issuing(1, view.now, cut_off=bool(view.state.contact.failure))
+        return chosen.outgoing.link if chosen and chosen.outgoing else None
+
+    def in_use(self) -> list[str]:
+        """Return the peers that this device issues to, and so should keep a link ready for."""
+        from ska.device import status
+
+        return status.in_use(self._home)
+
+    def sync(self, outputs: Mapping[str, Sequence[Output]] | None = None) -> Synced:
+        """Reconcile with the server now, rekey if that is due, and ask to rejoin if need be.
+
+        `outputs` reports, by peer, the health of those that have changed since the last report.
+        """
+        from ska.device.syncing import Syncer
+
+        caller = self._caller()
+        syncer = Syncer(caller, outputs or {})
+        with caller.turn(self._timeout):
+            syncer.run((), self.rekey_every, may_rejoin=True)
+        self._gave_up.clear()
+        return Synced(sorted(syncer.stated), list(dict.fromkeys(map(str, syncer.problems))))
+
+    def watch(self) -> bool:
+        """Wait up to 50 seconds for news, and return whether a sync would bring any.
+
+        It takes no lock and changes nothing, so it can run in a thread beside all else.
+        """
+        from ska.device import calls, courier
+
+        with self._home.files() as files:
+            state = files.state()
+        if os.getpid() not in self._watchers:
+            self._watchers[os.getpid()] = self._transport or calls.connect(
+                self._home, state, watching=True
+            )
+        return courier.watch(self._watchers[os.getpid()], state)
 
     def rekey(self) -> None:
-        """Replace the chain, and the links that this device issues on."""
+        """Replace the chain and the prekey, and have the links in both directions renewed."""
+        from ska.device import rekeying
+        from ska.device.syncing import Syncer
+
         caller = self._caller()
         with caller.turn(self._timeout):
-            caller.rekey()
+            rekeying.rekey(caller, renew_links=True)
+            # The old prekey goes once its offers are fetched. A failure shows in the status.
+            with suppress(Unavailable, ProtocolError):
+                Syncer(caller, {}).run((), self.rekey_every, may_rejoin=False)
 
     def status(self) -> "Status":
         from ska.device import status
@@ -159,24 +260,27 @@ class Device:
         return status.status(self._home)
 
     def peers(self) -> "list[Peer]":
-        """List the pinned peers, and purge every expired link."""
+        """List the pinned peers."""
         from ska.device import status
 
         return status.listing(self._home)
 
     def repin(self, peer: str, fingerprint: str) -> None:
         """Pin `peer` to the keys that the server holds, if they have this fingerprint."""
-        from ska.device import status
+        from ska.device import pinning
+        from ska.device.syncing import Syncer
 
-        peer, expected = self._peer(peer), status.read_fingerprint(fingerprint)
+        peer, expected = self._peer(peer), pinning.read_fingerprint(fingerprint)
         caller = self._caller()
         with caller.turn(self._timeout):
-            status.repin(self._home, peer, caller.lookup(peer), expected)
+            pinning.repin(caller, peer, expected)
+            Syncer(caller, {}).run((), self.rekey_every, may_rejoin=False)
 
     def close(self) -> None:
-        """Drop the connection to the server, if one is open."""
-        if caller := self._callers.pop(os.getpid(), None):
-            caller.close()
+        """Drop the connections to the server, if any are open."""
+        for kept in (self._callers, self._watchers):
+            if connection := kept.pop(os.getpid(), None):
+                connection.close()
 
     def __enter__(self) -> Self:
         return self
@@ -198,58 +302,93 @@ class Device:
         if os.getpid() not in self._callers:
             from ska.device.calls import Caller
 
-            self._callers.setdefault(
-                os.getpid(), Caller(self._home, self._observer, self._transport)
-            )
+            caller = Caller(self._home, self._observer, self._transport)
+            self._callers.setdefault(os.getpid(), caller)
         return self._callers[os.getpid()]
 
-    def _collect(self, peer: str, ids: list[KeyId]) -> list[SessionKey] | None:
-        """Return None if a link has yet to be fetched."""
-        wanted = {key_id.link for key_id in ids}
+    def _view(self, files: Files, peer: str) -> _View:
+        state = files.state()
+        return _View(state, files.links(peer), state.contact.now(self.clock))
+
+    def _has_given_up(self, task: str, view: _View) -> bool:
+        """Whether a brief try has failed too lately for a key request to wait for another."""
+        pause = min(RETRY_SECONDS, view.state.link_lifetime / 8)
+        here = self._gave_up.get(task, Moment()).is_within(pause, view.now)
+        return here or view.state.contact.is_cut_off(pause, view.now)
+
+    def _must_sync(self, view: _View) -> bool:
+        state, held, now = view
+        contact = state.contact
+        # Only the server can end a pause, and without it there is no key to hold up.
+        if contact.standing in refusals.PAUSING or held.verdict in refusals.PASSING:
+            return True
+        fresh = contact.synced.is_within(sync_period(state.link_lifetime), now)
+        return not (fresh or self._has_given_up("", view))
+
+    def _is_due(self, view: _View, peer: str) -> bool:
+        due = view.links.is_due(view.now, view.state.link_lifetime)
+        return due and not self._has_given_up(peer, view)
+
+    def _sync_first(self, peer: str) -> None:
+        """A failure is saved for the status, and a refusal then stops the key itself."""
+        from ska.device.syncing import Syncer
+
+        caller = self._caller()
+        try:
+            with caller.turn(min(self._timeout, _BRIEF_SECONDS)):
+                Syncer(caller, {}).run((peer,), self.rekey_every, may_rejoin=False)
+        except LockHeld:
+            self._gave_up[""] = caller.now()
+        except (Unavailable, ProtocolError, Refused):
+            pass
+
+    def _collect(self, peer: str, ids: list[KeyId], *, may_sync: bool = False) -> list[SessionKey]:
+        """Return none if a sync is due, or a link has yet to be fetched."""
         with self._observer.stage(SESSION_KEY), self._home.files() as files:
-            held = files.links(peer)
-            links = held.without_expired(self.clock.now())
-            if wanted <= links.incoming.keys():
-                changed, keys = tree.collect_across(links.incoming, peer, ids)
-                files.save(links_change(peer, links._replace(incoming=links.incoming | changed)))
-                return keys
-            if links is not held:
-                files.save(links_change(peer, links))
-            if wanted <= held.incoming.keys():
-                raise _expired(peer)
-            return None
+            view = self._view(files, peer)
+            if may_sync and self._must_sync(view):
+                return []
+            _check_allowed(view, peer)
+            held = {each.id: each for each in view.links.incoming}
+            wanted = {key_id.link for key_id in ids}
+            ended = {each.id for each in view.links.installed} - held.keys()
+            if wanted & ended or any(held[at].left(view.now) <= 0 for at in wanted & held.keys()):
+                raise KeyUnavailable(f"that key has expired; ask {peer} for a new one")
+            if not wanted <= held.keys():
+                return []
+            changed, keys = tree.collect_across({at: held[at].link for at in wanted}, peer, ids)
+            held |= {at: held[at]._replace(nodes=link.nodes) for at, link in changed.items()}
+            files.save(links_change(peer, view.links._replace(incoming=tuple(held.values()))))
+            return keys
 
     def _renew(self, peer: str, count: int, *, urgent: bool) -> None:
         """Open a new link. Unless `urgent`, the old one is live and may serve a while longer."""
+        from ska.device import linking
+
         caller = self._caller()
         try:
-            with caller.turn(self._timeout if urgent else _RENEWAL_TIMEOUT, wait=urgent):
-                with self._home.files() as files:
-                    now = self.clock.now()
-                    links = files.live_links(peer, now)
-                link = _usable(links, count)
-                if not link or links.is_due(now):
-                    caller.open_link(peer)
-        except LockHeld:
+            with caller.turn(self._timeout if urgent else _BRIEF_SECONDS, wait=urgent):
+                try:
+                    caller.catch_up()
+                    with self._home.files() as files:
+                        state, held, now = self._view(files, peer)
+                    usable = held.for_issuing(count, now, cut_off=False)
+                    if not usable or held.is_due(now, state.link_lifetime):
+                        linking.open_link(caller, peer)
+                except (Unavailable, ProtocolError) as error:
+                    if caller.state.pending:
+                        caller.note_failure(error)
+                    raise
+        except (Unavailable, ProtocolError, Refused) as error:
             if urgent:
                 raise
-        except (Unavailable, ProtocolError, Refused) as error:
-            # An authentic no, such as a revocation, ends the old link too.
-            final = isinstance(error, Refused) and error.reason is not Reason.CLOCK
-            with self._home.files() as files:
-                links = files.links(peer)
-                if links.outgoing:
-                    later = links._replace(renew_at=self.clock.now() + _RENEWAL_PAUSE)
-                    files.save(
-                        links_change(peer, later._replace(outgoing=None) if final else later)
-                    )
-            if final or urgent:
-                raise
+            # A refusal that ends the old link is in the home by now, and stops the key.
+            if not isinstance(error, LockHeld):
+                self._gave_up[peer] = caller.now()
 
 
-def _usable(links: Links, count: int) -> tree.Link | None:
-    return links.outgoing if links.outgoing and links.outgoing.unissued >= count else None
-
-
-def _expired(peer: str) -> KeyUnavailable:
-    return KeyUnavailable(f"that key has expired; ask {peer} for a new one")
+def _check_allowed(view: _View, peer: str) -> None:
+    if view.state.contact.standing in refusals.PAUSING:
+        raise refusals.of_device(view.state)
+    if view.links.verdict:
+        raise refusals.explain(view.links.verdict, peer)

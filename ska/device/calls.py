@@ -8,222 +8,198 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from ska.common.documents import Damaged, Json
-from ska.device import enrolment, refusals
-from ska.device.home import state
-from ska.device.home.folder import Files, Home, links_change, pin_change
-from ska.device.home.state import Pending
+from ska.common.documents import Damaged
+from ska.device import courier, exchanges, refusals
+from ska.device.effects import Effects
+from ska.device.home.contact import Moment
+from ska.device.home.folder import Home, state_change
+from ska.device.home.state import Agenda, Pending, State
 from ska.device.transport import Transport
-from ska.device.transport.https import Https
 from ska.errors import Refused, SkaError, StorageError
-from ska.protocol import calls, exchange, identity, links, operations
-from ska.protocol.calls import Reply
+from ska.protocol import calls, links, messages, operations, rejoin
+from ska.protocol.chain import Chain
 from ska.protocol.crypto.secret import Secret
-from ska.protocol.encoding import join, split
-from ska.protocol.identity import Identity
-from ska.protocol.invite import read_wrap_keys
-from ska.protocol.links import Span
 from ska.protocol.names import SERVER
 from ska.protocol.observer import Observer
-from ska.protocol.operations import NAMES, Call, Deposit, Fetch, Lookup, Rekey, Renew, WrapKeys
+from ska.protocol.operations import NAMES, Call, Rekey
 from ska.protocol.reasons import Reason
+from ska.protocol.scheme import Terms
 
-Changes = dict[str, Json]
+RENEWING_REKEY = "rekey by hand"
+"""The name under which a rekey is saved if it also drops the outgoing links."""
 
 
 class Caller:
     """Makes the calls of one home. Use it only inside `turn`."""
 
     def __init__(self, home: Home, observer: Observer, transport: Transport | None) -> None:
-        self._home = home
-        self._clock = home.clock
-        self._observer = observer
-        self._state, self._chain = state.load(home)
+        self.home = home
+        self.observer = observer
+        self.state = self._load()
+        self.terms = Terms.decode(self.state.terms)
         with home.files() as files:
-            files.check_credential(self._state.credential_check)
-        self._transport = transport or Https(self._state.urls, self._state.ca, home.credential)
+            files.check_credential(self.state.credential_check)
+        self._given = transport
+        self._transport = transport or connect(home, self.state)
         self._deadline = 0.0
 
     def close(self) -> None:
         self._transport.close()
 
+    @property
+    def chain(self) -> Chain:
+        assert self.state.chain  # noqa: S101
+        return self.state.chain
+
+    def now(self) -> Moment:
+        return self.state.contact.now(self.home.clock)
+
+    def time_left(self) -> float:
+        return self._deadline - self.home.clock.monotonic()
+
     @contextmanager
     def turn(self, patience: float, *, wait: bool = True) -> Iterator[None]:
-        """Hold the home's chain, with any call that an earlier process left settled."""
+        """Hold the home's chain."""
         # The wait for the lock counts, or a queue behind a hung server would wait in turns.
-        deadline = self._clock.monotonic() + patience
-        with self._home.calling(patience if wait else 0):
-            self._deadline = deadline
-            self._state, self._chain = state.load(self._home)
-            if pending := self._state.pending:
-                # Its outcome was for the process that made it.
-                self._settle(pending)
+        deadline = self.home.clock.monotonic() + patience
+        with self.home.calling(patience if wait else 0):
+            urls, self._deadline, self.state = self.state.urls, deadline, self._load()
+            if self.state.urls != urls and not self._given:
+                self._transport.close()
+                self._transport = connect(self.home, self.state)
             yield
 
-    def lookup(self, peer: str) -> bytes:
-        return self._call(Lookup(peer), peer)
+    def save(self, state: State) -> None:
+        with self.home.files() as files:
+            files.save(state_change(state))
+        self.state = state
 
-    def open_link(self, peer: str) -> None:
-        if peer == SERVER:
-            self._call(Renew(), peer)
-            return
-        with self._home.files() as files:
-            pinned = files.pin(peer)
-        theirs = pinned or self.lookup(peer)
-        try:
-            self._offer(peer, theirs)
-        except Refused as refusal:
-            if refusal.reason is not Reason.LIFETIME:
-                raise
-            # That reply brought the server's new lifetime.
-            self._offer(peer, theirs)
+    def note_failure(self, error: SkaError) -> None:
+        now = self.now()
+        contact = self.state.contact._replace(seen=now, failed=now, failure=str(error))
+        self.save(self.state._replace(contact=contact))
 
-    def fetch(self, peer: str, link_id: int) -> None:
-        with self._home.files() as files:
-            pinned = files.pin(peer)
-        fingerprint = identity.fingerprint(pinned) if pinned else b""
-        call = Fetch(peer, link_id, fingerprint, int(self._clock.now()))
-        self._call(call, peer, link_id.to_bytes(links.LINK_ID_BYTES))
+    def catch_up(self) -> None:
+        """Settle what an earlier process left. Its outcome was for that process."""
+        if self.state.application:
+            self._ask_after_application(self.state.application)
+        if self.state.pending:
+            self._settle(self.state.pending)
 
-    def rekey(self) -> None:
-        try:
-            self._rekey()
-        except refusals.KeysChanged:
-            self._rekey()
-
-    def _rekey(self) -> None:
-        terms = self._state.terms
-        wrap_keys = read_wrap_keys(terms, self._call(WrapKeys(), SERVER))
-        proposed, proposal = exchange.propose(
-            terms._replace(wrap_key_ids=tuple(key.id for key in wrap_keys)),
-            wrap_keys,
-            self._state.identity.fingerprint,
-            self._chain.rekey_authority,
-            os.urandom,
-            self._observer,
-        )
-        request = self._request(Rekey(proposal))
-        self._make(enrolment.pending_exchange(NAMES[Rekey], request, proposed))
-
-    def _offer(self, peer: str, theirs: bytes) -> None:
-        own = self._state
-        span = Span.starting(self._clock.now(), own.link_lifetime, os.urandom)
-        with _explained(peer):
-            secrets, signed = links.create_offer(
-                own.terms, own.identity, peer, Identity.decode(theirs), span
-            )
-        self._call(Deposit(signed), peer, join(signed, theirs), secrets)
-
-    def _request(self, call: Call) -> bytes:
-        return calls.create_request(self._chain, self._state.terms.device_id, call, os.urandom)
-
-    def _call(
-        self, call: Call, peer: str, context: bytes = b"", secrets: tuple[Secret, ...] = ()
+    def call(
+        self, call: Call, peer: str = SERVER, context: bytes = b"", secrets: tuple[Secret, ...] = ()
     ) -> bytes:
-        return self._make(
-            Pending(operations.name(call), self._request(call), peer, context, secrets)
-        )
+        """Call `catch_up` first, and only then read from the home what the call needs."""
+        return self.make(Pending(operations.name(call), self.request(call), peer, context, secrets))
 
-    def _make(self, pending: Pending) -> bytes:
-        with self._home.files() as files:
-            files.save(self._state._replace(pending=pending).change())
+    def request(self, call: Call) -> bytes:
+        assert not self.state.pending  # noqa: S101
+        return calls.create_request(self.chain, self.terms.device_id, call, os.urandom)
+
+    def make(self, pending: Pending) -> bytes:
+        self.save(self.state._replace(pending=pending))
         outcome = self._settle(pending)
         if isinstance(outcome, SkaError):
             raise outcome
         return outcome
 
+    def send(self, message: bytes) -> bytes:
+        """Return the answer inside the envelope. `state` takes note of it, but is not saved."""
+        state = self.state
+        receipt = courier.send(
+            self._transport, state, self.chain.mac_key, message, self.time_left()
+        )
+        self.state = state._replace(contact=courier.heard(state.contact, receipt, self.home.clock))
+        return courier.answer(receipt)
+
+    def _load(self) -> State:
+        with self.home.files() as files:
+            return files.state()
+
     def _settle(self, pending: Pending) -> bytes | SkaError:
         """Return the call's outcome. If this raises instead, the call is still pending."""
-        answer = self._transport.exchange(pending.request, self._deadline - self._clock.monotonic())
-        with _explained(pending.peer):
-            reply = calls.consume_reply(self._chain, pending.request, answer)
-        chain, keyed_at = self._chain.step(), self._state.keyed_at
-        agreement = None
-        if pending.operation == NAMES[Rekey] and not reply.reason:
-            accept = enrolment.expect_grant(self._state, pending, chain.counter, self._observer)
-            agreement = accept(reply.result)
-            chain, keyed_at = agreement.chain, self._clock.now()
-        settled = self._state._replace(
-            chain=chain,
-            keyed_at=keyed_at,
-            link_lifetime=min(reply.link_lifetime, links.MAX_LIFETIME),
+        chain = self.chain
+        try:
+            reply = calls.consume_reply(chain, pending.request, self.send(pending.request))
+        except Refused as refusal:
+            raise self._shut_out(refusal.reason) from None
+        now, agreement = self.now(), None
+        state = self.state._replace(
+            chain=chain.step(),
+            link_lifetime=max(min(reply.link_lifetime, links.MAX_LIFETIME), 1),
             pending=None,
+            application=None,
+            contact=self.state.contact._replace(standing=None, failure=""),
         )
+        if pending.operation in (NAMES[Rekey], RENEWING_REKEY) and not reply.reason:
+            accept = exchanges.expect_grant(state, pending, chain.counter + 1, self.observer)
+            agreement = accept(reply.result)
+            state = exchanges.granted(state, pending, agreement, now)
         outcome: bytes | SkaError = reply.result
-        with self._home.files() as files:
-            changes: Changes = {}
+        with self.home.files() as files:
+            effects = Effects(files, state, chain, pending, now)
             try:
-                with _explained(pending.peer):
-                    changes = self._effects(files, pending, reply, agreement)
+                if reply.reason:
+                    effects.refused(reply.reason)
+                    raise Refused(reply.reason)
+                if agreement:
+                    # A rekey that 0.1 saved has no prekey, and was by hand.
+                    if pending.operation == RENEWING_REKEY or not pending.prekey:
+                        effects.drop_outgoing()
+                    effects.keep_server_link(agreement.link)
+                effects.apply(reply.result)
+            except Refused as refusal:
+                outcome = refusals.explain(refusal.reason, pending.peer)
             except SkaError as error:
                 # A peer's damaged file costs this call, which must not stay to block the next.
                 if isinstance(error, StorageError) and not isinstance(error, Damaged):
                     raise
                 outcome = error
-            files.save(settled.change() | changes)
-        self._state, self._chain = settled, chain
+            files.save(state_change(effects.state) | effects.changes)
+        self.state = effects.state
         return outcome
 
-    def _effects(
-        self, files: Files, pending: Pending, reply: Reply, agreement: exchange.Agreement | None
-    ) -> Changes:
-        peer = pending.peer
-        if reply.reason:
-            raise Refused(reply.reason)
-        if agreement:
-            return _without_outgoing(files, self._clock.now()) | links_change(
-                peer, files.links(peer).issuing_on(agreement.link, self._clock.now())
+    def _shut_out(self, reason: Reason) -> SkaError:
+        """The refusal came in a fresh envelope, so it is no replay, and may erase."""
+        state = self.state
+        state = state._replace(contact=state.contact._replace(standing=reason))
+        if final := reason in refusals.FINAL:
+            # The prekeys go too, as the memory of installed offers goes with the links.
+            state = state._replace(prekeys=(), agenda=Agenda())
+        with self.home.files() as files:
+            files.save(state_change(state))
+            if final:
+                files.erase_links(*files.linked())
+        self.state = state
+        return refusals.of_device(state)
+
+    def _ask_after_application(self, application: Pending) -> None:
+        key = rejoin.mac_key(self.state.recovery.secret)
+        try:
+            grant = messages.consume_answer(
+                key, application.request, self.send(application.request)
             )
-        if pending.operation == NAMES[Renew]:
-            link = links.server_link(self._chain.key, Span.decode(reply.result))
-            return links_change(peer, files.links(peer).issuing_on(link, self._clock.now()))
-        if pending.operation == NAMES[Deposit]:
-            signed, theirs = split(pending.context, 2)
-            offer = links.unverified_offer(signed)
-            link = links.peer_link(offer, pending.secrets, Secret(reply.result))
-            pin = {} if files.pin(peer) else pin_change(peer, theirs)
-            return pin | links_change(peer, files.links(peer).issuing_on(link, link.created))
-        if pending.operation == NAMES[Fetch]:
-            return self._install(files, peer, links.read_link_id(pending.context), reply)
-        return {}
-
-    def _install(self, files: Files, peer: str, link_id: int, reply: Reply) -> Changes:
-        theirs, signed, part = split(reply.result, 3)
-        pinned, now = files.pin(peer), self._clock.now()
-        if pinned and pinned != theirs:
-            raise Refused(Reason.IDENTITY)
-        link = links.consume_offer(
-            self._state.terms,
-            self._state.identity,
-            peer,
-            Identity.decode(theirs),
-            link_id,
-            signed,
-            Secret(part),
-            now,
-            reply.link_lifetime,
-        )
-        held = files.links(peer).without_expired(now)
-        if link.id in held.incoming or link.expires <= held.horizon:
-            raise Refused(Reason.UNKNOWN_LINK)
-        pin = {} if pinned else pin_change(peer, theirs)
-        return pin | links_change(peer, held._replace(incoming=held.incoming | {link.id: link}))
+        except Refused as refusal:
+            if refusal.reason is Reason.WAITING:
+                return
+            self.save(self.state._replace(application=None))
+            if refusal.reason is Reason.REVOKED:
+                raise self._shut_out(refusal.reason) from None
+            raise refusals.explain(refusal.reason, SERVER) from None
+        agreement = exchanges.expect_grant(self.state, application, 0, self.observer)(grant)
+        state = exchanges.granted(self.state, application, agreement, self.now())
+        with self.home.files() as files:
+            # The server has kept no link to itself, and a crash may have spared a stale home's.
+            with suppress(StorageError):
+                files.erase_links(SERVER)
+            if not self.state.prekeys:
+                files.erase_links(*files.linked())
+            state = state._replace(contact=state.contact._replace(synced=Moment(), failure=""))
+            files.save(state_change(state))
+        self.state = state
 
 
-def _without_outgoing(files: Files, now: float) -> Changes:
-    changes: Changes = {}
-    for peer in files.linked():
-        with suppress(Damaged):
-            held = files.links(peer)
-            kept = held.without_expired(now)._replace(outgoing=None)
-            if kept != held:
-                changes |= links_change(peer, kept)
-    return changes
+def connect(home: Home, state: State, *, watching: bool = False) -> Transport:
+    from ska.device.transport.https import Https  # Slow to import, and seldom needed.
 
-
-@contextmanager
-def _explained(peer: str) -> Iterator[None]:
-    try:
-        yield
-    except Refused as refusal:
-        raise refusals.explain(refusal.reason, peer) from None
+    return Https(state.urls, state.ca, home.credential, watching=watching)

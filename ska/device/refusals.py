@@ -1,10 +1,21 @@
 """Each reason that the protocol gives for a no, in words for the user."""
 
+from ska.device.home.state import State
 from ska.errors import KeyUnavailable, Refused, SkaError, Unavailable
 from ska.protocol.reasons import Reason
 
-_ENROL_AGAIN = "have it revoked, and enrol a new home with a new invite"
+FINAL = (Reason.REVOKED, Reason.CLONED, Reason.STALE)
+"""After these, a home's links are erased."""
+PAUSING = (*FINAL, Reason.SUSPENDED, Reason.SCHEME)
+"""After these, a home gives no keys until the server takes it back."""
+PASSING = (Reason.PEER_SUSPENDED, Reason.DENIED)
+"""The verdicts on a peer that the server can take back."""
+REJOINABLE = (Reason.CLONED, Reason.STALE, Reason.AHEAD, Reason.UNRECOGNISED)
 
+_REJOIN = "run `ska sync` to ask to rejoin"
+_REPIN = (
+    "get its fingerprint from `ska status` there, and run `ska peers --repin {peer} FINGERPRINT`"
+)
 _REFUSED = {
     Reason.SPENT: "this invite was already used; if not by you, have the device revoked. "
     "Ask for a new invite",
@@ -15,25 +26,33 @@ _REFUSED = {
     "ask its operator to run `ska confirm`",
     Reason.SCHEME: "the key server does not allow this device's scheme; "
     "ask for a new invite and enrol a new home",
-    Reason.CLONED: f"a copy of this home has called the key server; {_ENROL_AGAIN}",
-    Reason.STALE: f"this home is an old copy, or a copy of it is in use; {_ENROL_AGAIN}",
-    Reason.AHEAD: f"the key server has fallen too far behind this device; {_ENROL_AGAIN}",
+    Reason.CLONED: "this home is stale, as a copy of it has called the key server; "
+    f"if that copy is a thief's, have the device revoked, and else {_REJOIN}",
+    Reason.STALE: "this home is stale: it is an old copy, or a copy of it is in use; "
+    f"if that copy is a thief's, have the device revoked, and else {_REJOIN}",
+    Reason.AHEAD: f"the key server has fallen too far behind this device; {_REJOIN}",
+    Reason.UNRECOGNISED: "the key server does not recognise this device, as its store has lost "
+    f"the record; {_REJOIN}",
     Reason.MALFORMED: "the key server could not use the request; update SKA on both ends",
     Reason.UNKNOWN_PEER: "{peer} is unknown, revoked, not yet enrolled, or in none of this "
     "device's groups; check the name against `ska devices` on the server",
-    Reason.IDENTITY: "{peer}'s keys differ from the pinned ones; if it enrolled again, get "
-    "its fingerprint from `ska status` there, and run `ska peers --repin {peer} FINGERPRINT`",
+    Reason.PEER_REVOKED: "{peer} was revoked; if it has enrolled again, " + _REPIN,
+    Reason.PEER_SUSPENDED: "{peer} is suspended, as the key server was restored from a backup; "
+    "ask its operator to run `ska confirm`",
+    Reason.DENIED: "this device and {peer} may no longer link; ask the key server's operator",
+    Reason.IDENTITY: "{peer}'s keys differ from the pinned ones; if it enrolled again, " + _REPIN,
     Reason.STRENGTH: "only one of this device and {peer} has a post-quantum scheme, and such "
     "devices never link; enrol both with post-quantum schemes",
-    Reason.CLOCK: "the clocks of this device, {peer} and the key server disagree; set them by NTP",
-    Reason.LIFETIME: "the link with {peer} lives longer than the key server now allows; "
-    "have the issuer run `ska rekey`",
+    Reason.CLOCK: "the key server's clock is stepping, or its nodes' clocks disagree; "
+    "have them set by NTP",
 }
 _TRY_AGAIN = {
-    Reason.VAULT: "the key server cannot reach its vault; nothing is lost, so try again later",
+    Reason.VAULT: "the key server cannot use its vault; nothing is lost, so try again later",
     Reason.LIMIT: "this device has as many open links as the key server allows; "
     "try again when some have expired, or have max_links raised",
     Reason.DUPLICATE: "the new link's id is taken; try again",
+    Reason.DAMAGED: "a record that this needs is damaged in the key server's store; "
+    "its operator finds the remedy in `ska audit`",
 }
 
 
@@ -42,19 +61,56 @@ class NeverSent(Unavailable):
 
 
 class KeysChanged(Unavailable):
-    """`ska rotate` came between asking for the wrap keys and using them."""
+    """Keys or settings changed between asking for them and using them."""
+
+
+class Halted(Unavailable):
+    """The server's store went back in time, and it grants nothing until its operator confirms."""
+
+
+class OutOfTime(Unavailable):
+    def __init__(self) -> None:
+        super().__init__("the sync ran out of time with more to hear; run `ska sync` to finish it")
 
 
 def explain(reason: Reason, peer: str) -> SkaError:
-    if reason is Reason.TERMS:
-        return KeysChanged("the key server's wrap keys have just changed; try again")
+    if reason in (Reason.TERMS, Reason.LIFETIME):
+        return KeysChanged("the key server's keys or settings have just changed; try again")
+    if reason is Reason.PREKEY:
+        return KeysChanged(
+            f"the link with {peer} was made for keys that have since been replaced; run `ska sync` "
+            "at both ends, and take a new key"
+        )
+    if reason is Reason.HALTED:
+        return Halted(
+            "the key server has halted, as its store went back in time; "
+            "ask its operator to run `ska confirm`"
+        )
     if reason is Reason.UNKNOWN_LINK:
         return KeyUnavailable(
-            f"{peer} has no live link for that key id; it is mistyped, expired or for another "
-            f"device, so check it or ask for a new key. If new keys fail too, have {peer} run "
-            "`ska rekey`"
+            f"{peer} has no live link for that key id: the link has expired, a restore or a rejoin "
+            "has voided it, or the id is for another device; ask for a new key"
         )
     if reason in _TRY_AGAIN:
         return Unavailable(_TRY_AGAIN[reason])
     words = _REFUSED.get(reason, "the key server refused for a reason unknown here; update SKA")
     return Refused(reason, words.format(peer=peer))
+
+
+def of_device(state: State) -> SkaError:
+    """Explain why the server last refused the device as a whole."""
+    reason = state.contact.standing or Reason.OTHER
+    if state.application and reason is not Reason.REVOKED:
+        from ska.protocol import messages, rejoin
+
+        code = rejoin.code(messages.request_digest(state.application.request))
+        cause = "is stale" if reason in FINAL else "is not recognised"
+        return Refused(
+            Reason.WAITING,
+            f"this device {cause}, has asked to rejoin, and is waiting; ask the key server's "
+            f"operator to run `ska confirm {state.name}` (request {code})",
+        )
+    if reason in REJOINABLE and not state.recovery.ticket:
+        cause = str(explain(reason, "")).partition(";")[0]
+        return Refused(reason, f"{cause}; it has no ticket, so have it revoked and invited again")
+    return explain(reason, "")

@@ -1,36 +1,50 @@
 """What a home knows about itself and its peers."""
 
-import time
 from contextlib import suppress
 from typing import NamedTuple
 
 from ska.common.documents import Damaged
-from ska.device.home import state
-from ska.device.home.folder import Home, links_change, pin_change
-from ska.device.home.links import NO_LINKS
-from ska.errors import InputError, Refused
-from ska.protocol import identity, keyid
-from ska.protocol.crypto.secret import Secret
-from ska.protocol.crypto.symmetric import DIGEST_BYTES
+from ska.device import refusals
+from ska.device.home.contact import Moment
+from ska.device.home.folder import Files, Home
+from ska.device.home.links import Links
 from ska.protocol.names import SERVER
 from ska.protocol.reasons import Reason
+from ska.protocol.scheme import Terms
+
+_VERDICTS = {
+    None: "ok",
+    Reason.PEER_REVOKED: "revoked",
+    Reason.PEER_SUSPENDED: "suspended",
+    Reason.DENIED: "denied",
+}
 
 
 class Status(NamedTuple):
+    """Times are Unix times by the server's clock."""
+
     name: str
     scheme: str
     quantum_safe: bool
     fingerprint: str
     urls: tuple[str, ...]
+    standing: str
+    """`active`, `waiting` to rejoin, or the reason for which the server last refused the device."""
     keyed_at: float
-    """The Unix time of the enrolment or the last rekey."""
+    """The enrolment or the last rekey."""
+    synced_at: float | None
+    sync_failure: str | None
+    clock_offset: float | None
+    """How many seconds this machine's clock is ahead of the server's."""
+    links_run_out_at: float | None
+    """When the first peer would have no more keys, if the server stayed away from now on."""
     calls: int
     pending_call: str | None
     link_lifetime: int
     server_link_expires_at: int | None
     peers: int
     problems: list[str]
-    """What is damaged in the home, each with its remedy."""
+    """What is wrong with this home, each with its remedy."""
 
 
 class Peer(NamedTuple):
@@ -38,86 +52,84 @@ class Peer(NamedTuple):
     fingerprint: str
     outgoing_expires_at: int | None
     incoming_links: int
-    problem: str | None = None
+    status: str
+    """ok, suspended, denied, revoked or damaged."""
+    problem: str | None
 
 
 def status(home: Home) -> Status:
-    own, chain = state.load(home)
     with home.files() as files:
-        link, pinned = files.live_links(SERVER, home.clock.now()).outgoing, files.pinned()
+        own = files.state()
+        now, contact = own.contact.now(home.clock), own.contact
+        server_link = files.links(SERVER).expiries(now)[0]
         problems = files.damaged()
         try:
             files.check_credential(own.credential_check)
         except Damaged as error:
             problems.append(str(error))
+        linked, pinned = files.linked(), files.pinned()
+    ends = []
+    for name in linked:
+        with suppress(Damaged), home.files() as files:
+            outgoing, incoming = files.links(name).expiries(now)
+            # An idle issuer does not renew, so what it left here says nothing of an outage.
+            ends.append(None if name == SERVER else outgoing or incoming)
+    scheme = Terms.decode(own.terms).scheme
     return Status(
-        own.terms.name,
-        own.terms.scheme.name,
-        own.terms.scheme.quantum_safe,
-        own.identity.fingerprint.hex(),
+        own.name,
+        scheme.name,
+        scheme.quantum_safe,
+        own.fingerprint.hex(),
         own.urls,
-        own.keyed_at,
-        chain.counter,
+        Reason.WAITING if own.application else contact.standing or "active",
+        own.keyed.server,
+        contact.synced.server or None,
+        contact.failure or None,
+        round(contact.offset, 1) + 0.0 if contact.heard.boot else None,
+        min(filter(None, ends), default=None),
+        own.chain.counter if own.chain else 0,
         own.pending.operation if own.pending else None,
         own.link_lifetime,
-        link.expires if link else None,
+        round(server_link) if server_link else None,
         len(pinned),
-        problems,
+        [str(refusals.of_device(own)), *problems] if contact.standing else problems,
     )
 
 
 def listing(home: Home) -> list[Peer]:
     with home.files() as files:
-        pinned = files.pinned()
+        pinned, now = files.pinned(), files.state().contact.now(home.clock)
     peers = []
     for name in pinned:
         # One peer at a time, so that a long list holds up no key.
-        try:
-            with home.files() as files:
-                pin, links = files.pin(name) or b"", files.live_links(name, home.clock.now())
-        except Damaged as error:
-            peers.append(Peer(name, "", None, 0, str(error)))
-            continue
-        expires = links.outgoing.expires if links.outgoing else None
-        peers.append(Peer(name, identity.fingerprint(pin).hex(), expires, len(links.incoming)))
-    return peers
+        with home.files() as files:
+            peers.append(_describe(files, name, now))
+    return list(filter(None, peers))
 
 
-def read_fingerprint(text: str) -> bytes:
-    fingerprint = keyid.read_hex(text)
-    if len(fingerprint) != DIGEST_BYTES:
-        raise InputError(
-            f"that is not a fingerprint; copy all {2 * DIGEST_BYTES} hexadecimal digits "
-            "from `ska status` on the peer"
-        )
-    return fingerprint
+def _describe(files: Files, name: str, now: Moment) -> Peer | None:
+    try:
+        pin, links = files.pin(name), files.links(name)
+    except Damaged as error:
+        return Peer(name, "", None, 0, "damaged", str(error))
+    if not pin or pin.revoked:
+        return None
+    issuing = (links.for_issuing(1, now, cut_off=False) or Links()).outgoing
+    return Peer(
+        name,
+        pin.fingerprint.hex(),
+        issuing.expires if issuing else None,
+        sum(each.left(now) > 0 for each in links.incoming),
+        _VERDICTS[links.verdict],
+        str(refusals.explain(links.verdict, name)) if links.verdict else None,
+    )
 
 
-def repin(home: Home, peer: str, theirs: bytes, expected: bytes) -> None:
-    if identity.fingerprint(theirs) != expected:
-        raise Refused(
-            Reason.IDENTITY,
-            f"the key server holds keys with another fingerprint for {peer}, so the pin is "
-            f"unchanged; compare yours with `ska status` on {peer}, and tell the operator if it is "
-            "right",
-        )
-    lifetime = state.load(home)[0].link_lifetime
-    lost = False
+def in_use(home: Home) -> list[str]:
     with home.files() as files:
-        try:
-            links = files.links(peer)
-        except Damaged:
-            # Which links were installed is lost, so none that exists by now may come again.
-            links = NO_LINKS._replace(horizon=int(home.clock.now()) + lifetime)
-            lost = True
-        pinned = None
-        with suppress(Damaged):
-            pinned = files.pin(peer)
-        if pinned != theirs:
-            # Every link was made with the old keys. Only the ids stay, so that none comes back.
-            emptied = {at: link._replace(nodes=Secret(b"")) for at, link in links.incoming.items()}
-            links = links._replace(outgoing=None, incoming=emptied)
-        files.save(pin_change(peer, theirs) | links_change(peer, links))
-    if lost:
-        # The horizon also shuts out a link that is made within this second.
-        time.sleep(1 - home.clock.now() % 1)
+        linked = files.linked()
+    peers = []
+    for name in linked:
+        with suppress(Damaged), home.files() as files:
+            peers += [name] * files.links(name).in_use
+    return peers

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from ska.errors import Malformed, Refused
 from ska.protocol import labels, messages, operations
-from ska.protocol.crypto.secret import Random, Secret
-from ska.protocol.crypto.symmetric import derive, seal, unseal
+from ska.protocol.chain import Chain
+from ska.protocol.crypto.secret import Random
+from ska.protocol.crypto.symmetric import seal, unseal
 from ska.protocol.encoding import join, number, read_number, read_text, split
 from ska.protocol.messages import Header, Kind
 from ska.protocol.operations import Call, Rekey
@@ -17,22 +18,6 @@ from ska.protocol.reasons import Reason
 
 MAX_CATCH_UP = 100_000
 OK = "ok"
-
-
-class Chain(NamedTuple):
-    counter: int
-    key: Secret
-    mac_key: Secret
-
-    def step(self, steps: int = 1) -> "Chain":
-        key = self.key
-        for _ in range(steps):
-            key = derive(key, labels.NEXT)
-        return Chain(self.counter + steps, key, self.mac_key)
-
-    @property
-    def rekey_authority(self) -> Secret:
-        return derive(self.key, labels.REKEY_SECRET)
 
 
 class Reply(NamedTuple):

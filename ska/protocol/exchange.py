@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 from argon2.low_level import Type, hash_secret_raw
 
-from ska.errors import Refused
+from ska.errors import Malformed, Refused
 from ska.protocol import identity, labels, shares
 from ska.protocol import observer as stages
-from ska.protocol.calls import Chain
+from ska.protocol.chain import Chain
 from ska.protocol.crypto import kem
 from ska.protocol.crypto.secret import KEY_BYTES, Random, Secret
 from ska.protocol.crypto.symmetric import combine, derive, digest, seal, unseal
@@ -24,11 +24,13 @@ from ska.protocol.encoding import join, sized, split
 from ska.protocol.links import Span, server_link
 from ska.protocol.observer import Observer
 from ska.protocol.reasons import Reason
+from ska.protocol.rejoin import Papers
 from ska.protocol.scheme import Cost, Scheme, Terms
+from ska.protocol.structures import pack, unpack
 from ska.protocol.tree import Link
 
-# Room in a request for framing, signing keys and the signatures of an offer.
-_REQUEST_SLACK = 32 * 1024
+# Room in a request for framing, signing keys and signatures, or for the statements of a sync.
+_REQUEST_SLACK = 64 * 1024
 
 
 class Proposal(NamedTuple):
@@ -73,12 +75,13 @@ class Proposed(NamedTuple):
 class Agreement(NamedTuple):
     chain: Chain
     link: Link
+    papers: Papers | None = None
 
 
 def request_limit(scheme: Scheme) -> int:
     """A bound on any request from a device of this scheme, or any offer to one."""
     kems = map(kem.find, scheme.kems)
-    own_keys = sum(2 * each.public_bytes + each.ciphertext_bytes for each in kems)
+    own_keys = sum(3 * each.public_bytes + each.ciphertext_bytes for each in kems)
     return _REQUEST_SLACK + own_keys + sum(map(shares.wrapped_bytes, scheme.shares))
 
 
@@ -172,14 +175,22 @@ def consume_grant(
 ) -> Agreement:
     """Step E4."""
     with observer.stage(stages.SYMMETRIC_KEY):
-        ciphertexts, span, sealed = split(grant, 3)
+        if len(fields := split(grant)) not in (3, 4):
+            raise Malformed
+        ciphertexts, span, sealed = fields[:3]
         fresh = identity.decapsulate_with(scheme.kems, proposed.ephemeral, ciphertexts)
         transcript = digest(labels.TRANSCRIPT, proposed.combined.digest, ciphertexts, span)
         key = combine(labels.GRANT_KEY, transcript, derived, *fresh)
         root = Secret(sized(unseal(key, labels.GRANT, sealed, transcript), KEY_BYTES))
         agreement = _agree(transcript, (root, derived, *fresh), Span.decode(span), counter)
     observer.material("root key", "", root.reveal())
-    return agreement
+    # A reply that 0.1 stored, and that is repeated since, has none.
+    return agreement._replace(papers=unpack(Papers, fields[3]) if fields[3:] else None)
+
+
+def with_papers(grant: bytes, papers: Papers) -> bytes:
+    """They are made from the agreement, and so come after it."""
+    return grant + join(pack(papers))
 
 
 def _combine(

@@ -11,10 +11,16 @@ from ska.protocol.crypto.symmetric import digest
 from ska.protocol.encoding import join, read_texts, sized, split, texts
 from ska.protocol.observer import NOBODY, Observer
 from ska.protocol.scheme import MAX_DEVICE_KEMS, Scheme, has_post_quantum
+from ska.protocol.structures import pack, unpack
 
 
 def fingerprint(encoded_identity: bytes) -> bytes:
     return digest(labels.FINGERPRINT, encoded_identity)
+
+
+class Signed(NamedTuple):
+    body: bytes
+    signatures: tuple[bytes, ...]
 
 
 class Identity(NamedTuple):
@@ -40,6 +46,15 @@ class Identity(NamedTuple):
         for name, key in zip(self.kems, self.kem_keys, strict=True):
             sized(key, kem.find(name).public_bytes)
 
+    def verify(self, label: bytes, data: bytes) -> bytes:
+        """Return the body of what `Signer.sign` made. Every signature must be good."""
+        body, signatures = unpack(Signed, data)
+        if len(signatures) != len(self.signatures):
+            raise Malformed
+        for name, key, each in zip(self.signatures, self.signature_keys, signatures, strict=True):
+            SIGNATURES[name].verify(key, each, join(label, body))
+        return body
+
     def encode(self) -> bytes:
         keys = join(*self.kem_keys), join(*self.signature_keys)
         return join(texts(self.kems), texts(self.signatures), *keys)
@@ -57,12 +72,17 @@ class Identity(NamedTuple):
         return cls(kems, signatures, tuple(split(fields[2], len(kems))), tuple(signature_keys))
 
 
-class PrivateIdentity(NamedTuple):
-    """The private keys, in the order of the device's scheme."""
+class Signer(NamedTuple):
+    """The private half of an identity's signing keys."""
 
     fingerprint: bytes
-    kem_keys: tuple[Secret, ...]
-    signature_keys: tuple[Secret, ...]
+    algorithms: tuple[str, ...]
+    keys: tuple[Secret, ...]
+
+    def sign(self, label: bytes, body: bytes) -> bytes:
+        pairs = zip(self.algorithms, self.keys, strict=True)
+        signatures = (SIGNATURES[name].sign(key, join(label, body)) for name, key in pairs)
+        return pack(Signed(body, tuple(signatures)))
 
 
 def generate_keys(
@@ -78,19 +98,20 @@ def generate_keys(
 
 def generate(
     scheme: Scheme, random: Random, observer: Observer
-) -> tuple[PrivateIdentity, Identity]:
+) -> tuple[Signer, tuple[Secret, ...], Identity]:
+    """The second result is the private half of prekey 0."""
     kem_private, kem_public = generate_keys(scheme.kems, random, observer)
     signing, verifying = generate_keys(scheme.signatures, random, observer)
     public = Identity(scheme.kems, scheme.signatures, kem_public, verifying)
-    return PrivateIdentity(public.fingerprint, kem_private, signing), public
+    return Signer(public.fingerprint, scheme.signatures, signing), kem_private, public
 
 
-def is_whole(private: PrivateIdentity, scheme: Scheme) -> bool:
-    """Whether the keys give their fingerprint. Those of liboqs are no seeds, and so pass."""
+def is_whole(expected: bytes, keys: list[bytes], scheme: Scheme) -> bool:
+    """Whether private keys give their fingerprint. Those of liboqs are no seeds, and so pass."""
     if not kem.BUILT_IN.keys() >= set(scheme.kems):
         return True
-    seeds = iter(private.kem_keys + private.signature_keys)
-    return generate(scheme, lambda _: next(seeds).reveal(), NOBODY)[0] == private
+    seeds = iter(keys)
+    return generate(scheme, lambda _: next(seeds), NOBODY)[0].fingerprint == expected
 
 
 def encapsulate_to(

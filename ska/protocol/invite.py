@@ -13,7 +13,7 @@ from ska.protocol.encoding import join, number, read_number, read_texts, sized, 
 from ska.protocol.scheme import Terms
 from ska.protocol.shares import WrapKey
 
-FORMAT = 1
+FORMAT = 2
 MAX_BYTES = 32 * 1024 * 1024
 
 _LINE = 64
@@ -21,7 +21,8 @@ _BEGIN, _END = b"BEGINSKAINVITE", b"ENDSKAINVITE"
 # Only base64's own letters count, so quoting, wrapping and re-encoding change nothing.
 _IGNORED = bytes(set(range(256)) - set((string.ascii_letters + string.digits + "+/").encode()))
 # Every invite opens alike, and its first 60 letters include the device's id.
-_OPENING, _HEAD = base64.b64encode(bytes([FORMAT, 0, 0])), 60
+_OPENINGS = tuple(base64.b64encode(bytes([each + 1, 0, 0])) for each in range(FORMAT))
+_HEAD = 60
 _ADVICE = "copy it again, whole, into a plain text file, or ask for a new one"
 
 
@@ -45,6 +46,8 @@ class Invite(NamedTuple):
     """The client's private key and certificate, in PEM."""
     expires: int
     secret: Secret
+    sealed_pass: bytes
+    """Empty in format 1."""
 
     def encode(self) -> bytes:
         payload = bytes([FORMAT]) + join(
@@ -55,6 +58,7 @@ class Invite(NamedTuple):
             self.credential.reveal(),
             number(self.expires),
             self.secret.reveal(),
+            self.sealed_pass,
         )
         text = base64.b64encode(payload + digest(labels.INVITE_CHECKSUM, payload)).rstrip(b"=")
         lines = [
@@ -69,10 +73,11 @@ class Invite(NamedTuple):
     def decode(cls, file: bytes) -> "Invite":
         """Errors never quote the file, which is a secret even when it is the wrong one."""
         payload = _unarmour(file)
-        if payload[0] != FORMAT:
+        if not 1 <= payload[0] <= FORMAT:
             raise InputError(f"it has format {payload[0]} and this SKA reads {FORMAT}; update SKA")
         try:
-            encoded_terms, publics, urls, ca, credential, expires, secret = split(payload[1:], 7)
+            fields = split(payload[1:] + (join(b"") if payload[0] == 1 else b""), 8)
+            encoded_terms, publics, urls, ca, credential, expires, secret, sealed_pass = fields
             terms = Terms.decode(encoded_terms)
             wrap_keys = read_wrap_keys(terms, publics)
             if tuple(key.id for key in wrap_keys) != terms.wrap_key_ids:
@@ -87,6 +92,7 @@ class Invite(NamedTuple):
                 Secret(credential),
                 read_number(expires),
                 Secret(sized(secret, KEY_BYTES)),
+                sealed_pass,
             )
         except Malformed:
             raise InputError(f"it is malformed; {_ADVICE}") from None
@@ -106,7 +112,7 @@ def _unarmour(file: bytes) -> bytes:
     bodies = {block.partition(_END)[0] for block in blocks}
     payloads = set(filter(None, map(_checked, bodies)))
     # A snipped quote of the same invite, or a mention of the markers, is no second invite.
-    heads = {body[:_HEAD] for body in bodies if body.startswith(_OPENING) and len(body) >= _HEAD}
+    heads = {body[:_HEAD] for body in bodies if body.startswith(_OPENINGS) and len(body) >= _HEAD}
     if len(payloads) > 1 or (payloads and len(heads) > 1):
         raise Several
     if not payloads:

@@ -39,3 +39,20 @@ RECORD = b"ska/v1 record"
 BACKUP = b"ska/v1 backup"
 ROW_KEY = b"ska/v2 row key"
 VAULT_ENTRY = b"ska/v2 vault entry"
+
+# The envelope
+PASS_KEY = b"ska/v2 pass key"
+STAMP_KEY = b"ska/v2 stamp key"
+PASS = b"ska/v2 pass"
+DOOR_KEY = b"ska/v2 door key"
+LETTER = b"ska/v2 letter"
+RECEIPT = b"ska/v2 receipt"
+ENVELOPE_DIGEST = b"ska/v2 envelope digest"
+
+# Prekeys and rejoining
+PREKEY = b"ska/v2 prekey"
+TICKET_KEY = b"ska/v2 ticket key"
+TICKET = b"ska/v2 ticket"
+RECOVERY_SECRET = b"ska/v2 recovery secret"
+REJOIN_MAC_KEY = b"ska/v2 rejoin mac key"
+APPLICATION = b"ska/v2 application"

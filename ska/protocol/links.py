@@ -1,21 +1,22 @@
 """How a link comes to be: from the chain for the server, by a signed offer for a peer."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from ska.errors import AuthenticationFailed, Refused
+from ska.errors import AuthenticationFailed, Malformed, Refused
 from ska.protocol import labels
 from ska.protocol.crypto.secret import KEY_BYTES, Random, Secret
-from ska.protocol.crypto.signatures import SIGNATURES
 from ska.protocol.crypto.symmetric import DIGEST_BYTES, combine, derive
 from ska.protocol.encoding import join, number, read_number, sized, split
-from ska.protocol.identity import Identity, PrivateIdentity, decapsulate_with, encapsulate_to
+from ska.protocol.identity import Identity, Signer, decapsulate_with, encapsulate_to
 from ska.protocol.names import read_name
+from ska.protocol.prekeys import Prekey
 from ska.protocol.reasons import Reason
 from ska.protocol.scheme import ID_BYTES, Terms
 from ska.protocol.tree import MAX_SKEW, Link
 
-DEFAULT_LIFETIME = 3600
-MAX_LIFETIME = 86_400
+DEFAULT_LIFETIME = 72 * 3600
+MAX_LIFETIME = 14 * 86_400
 LINK_ID_BYTES = 4
 
 
@@ -75,16 +76,23 @@ class Offer(NamedTuple):
     collector: Party
     span: Span
     ciphertexts: bytes
+    prekey: int
 
     def encode(self) -> bytes:
         parties = self.issuer.encode(), self.collector.encode()
-        return join(self.deployment, *parties, self.span.encode(), self.ciphertexts)
+        prekey = [number(self.prekey)] if self.prekey else []
+        return join(self.deployment, *parties, self.span.encode(), self.ciphertexts, *prekey)
 
     @classmethod
     def decode(cls, data: bytes) -> "Offer":
-        deployment, issuer, collector, span, ciphertexts = split(data, 5)
+        fields = split(data)
+        # Prekey 0 has no field, so that each offer has one encoding.
+        prekey = read_number(fields[5]) if len(fields) > 5 else 0
+        if len(fields) != 5 + bool(prekey):
+            raise Malformed
+        deployment, issuer, collector, span, ciphertexts = fields[:5]
         parties = Party.decode(issuer), Party.decode(collector)
-        return cls(sized(deployment, ID_BYTES), *parties, Span.decode(span), ciphertexts)
+        return cls(sized(deployment, ID_BYTES), *parties, Span.decode(span), ciphertexts, prekey)
 
 
 def unverified_offer(signed: bytes) -> Offer:
@@ -92,19 +100,15 @@ def unverified_offer(signed: bytes) -> Offer:
 
 
 def create_offer(
-    terms: Terms, own: PrivateIdentity, peer: str, identity: Identity, span: Span
+    terms: Terms, signer: Signer, peer: str, identity: Identity, prekey: Prekey, span: Span
 ) -> tuple[tuple[Secret, ...], bytes]:
     """Step L1. Return the KEM secrets, and the signed offer."""
     if not identity.as_strong_as(terms.scheme):
         raise Refused(Reason.STRENGTH)
-    secrets, ciphertexts = encapsulate_to(identity.kems, identity.kem_keys)
-    parties = Party(terms.name, own.fingerprint), Party(peer, identity.fingerprint)
-    offer = Offer(terms.deployment, *parties, span, ciphertexts).encode()
-    signatures = (
-        SIGNATURES[name].sign(key, join(labels.OFFER, offer))
-        for name, key in zip(terms.scheme.signatures, own.signature_keys, strict=True)
-    )
-    return secrets, join(offer, join(*signatures))
+    secrets, ciphertexts = encapsulate_to(identity.kems, prekey.keys)
+    parties = Party(terms.name, signer.fingerprint), Party(peer, identity.fingerprint)
+    offer = Offer(terms.deployment, *parties, span, ciphertexts, prekey.number)
+    return secrets, signer.sign(labels.OFFER, offer.encode())
 
 
 def peer_link(offer: Offer, secrets: tuple[Secret, ...], part: Secret) -> Link:
@@ -115,30 +119,25 @@ def peer_link(offer: Offer, secrets: tuple[Secret, ...], part: Secret) -> Link:
 
 def consume_offer(
     terms: Terms,
-    own: PrivateIdentity,
+    fingerprint: bytes,
+    prekeys: Mapping[int, tuple[Secret, ...]],
     peer: str,
     pinned: Identity,
     link_id: int,
     signed: bytes,
     part: Secret,
-    now: float,
-    lifetime: int,
-) -> Link:
-    """Step L4."""
+) -> tuple[Link, int]:
+    """Step L4. Return the link, and its prekey's number. This needs no clock."""
     if not pinned.as_strong_as(terms.scheme):
         raise Refused(Reason.STRENGTH)
-    encoded, joined = split(signed, 2)
-    signatures = split(joined, len(pinned.signatures))
-    for name, key, signature in zip(
-        pinned.signatures, pinned.signature_keys, signatures, strict=True
-    ):
-        SIGNATURES[name].verify(key, signature, join(labels.OFFER, encoded))
-    offer = Offer.decode(encoded)
-    parties = Party(peer, pinned.fingerprint), Party(terms.name, own.fingerprint)
+    offer = Offer.decode(pinned.verify(labels.OFFER, signed))
+    parties = Party(peer, pinned.fingerprint), Party(terms.name, fingerprint)
     if offer[:3] != (terms.deployment, *parties) or offer.span.id != link_id:
         raise AuthenticationFailed(
             "the key server sent an offer that was made for another link; tell its operator"
         )
-    offer.span.check(now, lifetime)
-    secrets = decapsulate_with(terms.scheme.kems, own.kem_keys, offer.ciphertexts)
-    return peer_link(offer, secrets, part)
+    offer.span.check(offer.span.created, MAX_LIFETIME)
+    if offer.prekey not in prekeys:
+        raise Refused(Reason.PREKEY)
+    secrets = decapsulate_with(terms.scheme.kems, prekeys[offer.prekey], offer.ciphertexts)
+    return peer_link(offer, secrets, part), offer.prekey

@@ -1,4 +1,4 @@
-"""The envelope of every message: a header, a body and a MAC."""
+"""Every message: a header, a body and a MAC."""
 
 import hmac
 import struct
@@ -12,10 +12,7 @@ from ska.protocol.crypto.symmetric import MAC_BYTES, derive, digest, mac
 from ska.protocol.encoding import read_text
 from ska.protocol.reasons import Reason
 
-VERSION = 1
-PATH = f"/v{VERSION}/messages"
-
-_MAGIC = b"SKA" + bytes([VERSION])
+_MAGIC = b"SKA\x01"
 _HEADER = struct.Struct(">4sB16sq")
 
 
@@ -25,6 +22,7 @@ class Kind(IntEnum):
     REKEY = 3
     REPLY = 4
     REFUSAL = 5
+    REJOIN = 6
 
 
 class Header(NamedTuple):
@@ -41,7 +39,7 @@ def unverified_header(message: bytes) -> Header:
     if len(message) < _HEADER.size + MAC_BYTES:
         raise AuthenticationFailed
     magic, kind, device_id, counter = _HEADER.unpack_from(message)
-    if magic != _MAGIC or not Kind.ENROL <= kind <= Kind.REFUSAL or counter < 0:
+    if magic != _MAGIC or not Kind.ENROL <= kind <= Kind.REJOIN or counter < 0:
         raise AuthenticationFailed
     return Header(Kind(kind), device_id, counter)
 
@@ -66,6 +64,10 @@ def verify(mac_key: Secret, message: bytes, answers: bytes = b"") -> bytes:
     if not mac_key or not hmac.compare_digest(tag, mac(mac_key, answers, signed)):
         raise AuthenticationFailed
     return signed[_HEADER.size :]
+
+
+def unverified_body(message: bytes) -> bytes:
+    return message[_HEADER.size : -MAC_BYTES]
 
 
 def create_answer(mac_key: Secret, request: bytes, kind: Kind, body: bytes) -> bytes:

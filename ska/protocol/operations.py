@@ -1,89 +1,89 @@
-"""What a call can ask for: each operation's name and arguments."""
+"""What a call can ask for: each operation's name, arguments and result."""
 
-from typing import NamedTuple, Self, get_args
+from typing import NamedTuple
 
 from ska.errors import Malformed
-from ska.protocol.encoding import join, number, read_number, read_text, split
-from ska.protocol.links import LINK_ID_BYTES, read_link_id
-from ska.protocol.names import read_name
+from ska.protocol.encoding import join, read_text, split
+from ska.protocol.rejoin import Papers
+from ska.protocol.structures import Name, pack, unpack
+from ska.protocol.sync import Sync
 
 
 class Lookup(NamedTuple):
-    peer: str
+    peer: Name
+    pinned: bytes
+    """The peer's fingerprint, or empty on first contact."""
+    prekey: int
+    """The number of the latest prekey that the caller knows."""
 
-    def encode(self) -> bytes:
-        return self.peer.encode()
 
-    @classmethod
-    def decode(cls, data: bytes) -> Self:
-        return cls(read_name(data))
+class Found(NamedTuple):
+    """The identity and the prekey are empty if the caller has them."""
+
+    identity: bytes
+    prekey: bytes
+    lifetime: int
 
 
 class Deposit(NamedTuple):
-    """The operation `offer`: leave a signed offer with the server."""
+    """The operation `offer`: leave a signed offer with the server. Its result is the part."""
 
     signed: bytes
-
-    def encode(self) -> bytes:
-        return self.signed
-
-    @classmethod
-    def decode(cls, data: bytes) -> Self:
-        return cls(data)
+    replaces: int | None
+    """An earlier successor, on which no key was issued."""
 
 
 class Fetch(NamedTuple):
-    """With the collector's pin and clock, the server keeps an offer that it would refuse."""
-
-    issuer: str
+    issuer: Name
     link_id: int
     pinned: bytes
-    """The issuer's fingerprint, or empty on first contact."""
-    now: int
-
-    def encode(self) -> bytes:
-        link_id = self.link_id.to_bytes(LINK_ID_BYTES)
-        return join(self.issuer.encode(), link_id, self.pinned, number(self.now))
-
-    @classmethod
-    def decode(cls, data: bytes) -> Self:
-        issuer, link_id, pinned, now = split(data, 4)
-        return cls(read_name(issuer), read_link_id(link_id), pinned, read_number(now))
 
 
-class _Bare:
-    def encode(self) -> bytes:
-        return b""
-
-    @classmethod
-    def decode(cls, data: bytes) -> Self:
-        return cls()
+class Fetched(NamedTuple):
+    identity: bytes
+    """Empty if the caller has a pin."""
+    signed: bytes
+    part: bytes
 
 
-class Renew(_Bare):
-    pass
+class Renew(NamedTuple):
+    """Its result is the span of a new link to the server."""
 
 
-class WrapKeys(_Bare):
-    pass
+class WrapKeys(NamedTuple):
+    """Its result is the current wrap keys."""
 
 
 class Rekey(NamedTuple):
+    """Its result is a grant."""
+
     proposal: bytes
-
-    def encode(self) -> bytes:
-        return self.proposal
-
-    @classmethod
-    def decode(cls, data: bytes) -> Self:
-        return cls(data)
+    prekey: bytes
+    renews_links: bool
+    """Whether issuers must stop using their links to earlier prekeys."""
 
 
-Call = Lookup | Deposit | Fetch | Renew | WrapKeys | Rekey
+class AskPapers(NamedTuple):
+    """The operation `papers`, for a device whose last exchange gave it none."""
 
-NAMES: dict[type[Call], str] = dict(
-    zip(get_args(Call), ("lookup", "offer", "fetch", "renew", "wrap keys", "rekey"), strict=True)
-)
+
+class Issued(NamedTuple):
+    papers: Papers
+    identity: bytes
+
+
+Call = Lookup | Deposit | Fetch | Renew | WrapKeys | Rekey | AskPapers | Sync
+
+NAMES: dict[type[Call], str] = {
+    Lookup: "lookup",
+    Deposit: "offer",
+    Fetch: "fetch",
+    Renew: "renew",
+    WrapKeys: "wrap keys",
+    Rekey: "rekey",
+    AskPapers: "papers",
+    Sync: "sync",
+}
 _TYPES = {name: kind for kind, name in NAMES.items()}
 
 
@@ -92,11 +92,12 @@ def name(call: Call) -> str:
 
 
 def encode(call: Call) -> bytes:
-    return join(name(call).encode(), call.encode())
+    return join(name(call).encode(), pack(call))
 
 
 def decode(data: bytes) -> Call:
     operation, arguments = split(data, 2)
     if not (kind := _TYPES.get(read_text(operation))):
         raise Malformed
-    return kind.decode(arguments)
+    call: Call = unpack(kind, arguments)
+    return call

@@ -6,7 +6,7 @@ from typing import BinaryIO
 from ska.common import files
 from ska.common.files import StrPath
 from ska.server.admin import backup_file
-from ska.server.admin.backup_file import Header, Summary, Writer
+from ska.server.admin.backup_file import Header, SavedKeystone, Summary, Writer
 from ska.server.admin.facade import Server
 from ska.server.store import devices
 
@@ -27,7 +27,7 @@ def _write(server: Server, stream: BinaryIO, name: str) -> Summary:
         header = Header(
             directory.deployment,
             directory.now(),
-            records.meta().request_limit,
+            records.decisions.meta().request_limit,
             " ".join(sorted(records.wrap_keys.kems())),
             current.generation,
             current.handle,
@@ -36,6 +36,11 @@ def _write(server: Server, stream: BinaryIO, name: str) -> Summary:
         # From the vault and not from memory: the backup is of no use unless the vault has it.
         key = directory.vault.release(current.handle, current.protected)
         writer = Writer(stream, header, backup_file.header_key(directory.path), key)
+        writer.keystone(SavedKeystone(directory.release_keystone(), records.decisions.meta().epoch))
+        for decisions in records.decisions.rows.pages():
+            if not all(each.sound for each in decisions):
+                raise records.decisions.rows.damaged()
+            writer.decisions([each.row for each in decisions])
         for found in records.devices.rows.pages():
             for each in found:
                 if not each.sound:

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import msgspec
 from msgspec import field
@@ -52,7 +52,8 @@ allow_classic = {allow_classic}
 # How long an unused invite is good.
 # invite_lifetime = {invite_lifetime}
 
-# How long a link lives, up to a day. A revocation reaches every peer within this time.
+# How long a link lives, up to 14 days. Devices ride out an outage of two thirds of this time,
+# and a device that is cut off from the server learns of no revocation for all of it.
 # link_lifetime = {link_lifetime}
 
 # For how many days the vault keeps a replaced storage key, so that older backups still open.
@@ -64,7 +65,10 @@ allow_classic = {allow_classic}
 # How long a client may take to send a request, or stay idle.
 # client_timeout = {client_timeout}
 
-# Uncollected offers and links to the server, for each device.
+# Waiting watches of agents, for each worker. They do not count as connections.
+# max_watches = {max_watches}
+
+# For each device, the peers that have yet to fetch its offers.
 # max_links = {max_links}
 
 # Calls a second, for each device and worker.
@@ -100,6 +104,8 @@ class OwnScheme(Section, frozen=True):
 
 
 class Config(Section, frozen=True, kw_only=True):
+    newest: ClassVar[int] = 2
+
     format: int = 1
     written_urls: Texts = field(name="urls")
     written_listen: str = field(name="listen", default="")
@@ -112,9 +118,12 @@ class Config(Section, frozen=True, kw_only=True):
     written_schemes: dict[str, OwnScheme] = field(name="schemes", default_factory=dict)
     workers: Annotated[int, between(1, 256)] = 2
     invite_lifetime: Annotated[int, between(1, 3650 * 86_400)] = 7 * 86_400
-    link_lifetime: Annotated[int, between(2, MAX_LIFETIME)] = DEFAULT_LIFETIME
+    written_lifetime: Annotated[int, between(2, MAX_LIFETIME)] = field(
+        name="link_lifetime", default=0
+    )
     backup_days: Annotated[int, between(0, 36_500)] = 30
     max_connections: Annotated[int, between(8, 1_000_000)] = 4096
+    max_watches: Annotated[int, between(0, 1_000_000)] = 16_384
     max_links: Annotated[int, between(2, 1_000_000)] = 4096
     max_call_rate: Annotated[int, between(1, 1_000_000)] = 500
     max_audit_rows: Annotated[int, between(100, 10**12)] = 1_000_000
@@ -149,6 +158,11 @@ class Config(Section, frozen=True, kw_only=True):
     @property
     def metrics(self) -> Address | None:
         return read_address(self.written_metrics) if self.written_metrics else None
+
+    @property
+    def link_lifetime(self) -> int:
+        """Format 1 had a default of an hour, and an upgrade keeps it."""
+        return self.written_lifetime or (DEFAULT_LIFETIME if self.format > 1 else 3600)
 
     @property
     def cost(self) -> Cost:
@@ -193,6 +207,8 @@ def render(
         "database": optional("database", database, "postgresql://ska@db.example.org/ska"),
         "allow_classic": _toml(allow_classic),
         "cost": cost,
+        "format": Config.newest,
+        "link_lifetime": DEFAULT_LIFETIME,
     }
     return _TEMPLATE.format_map(values)
 

@@ -12,13 +12,15 @@ from ska.protocol import labels
 from ska.protocol.crypto import kem
 from ska.protocol.crypto.secret import Secret
 from ska.protocol.crypto.symmetric import combine
-from ska.server import config
+from ska.server import config, keystone
 from ska.server.config import Config
+from ska.server.keystone import Keystone
 from ska.server.store import schema, sqlite
 from ska.server.store.database import Database
 from ska.server.store.records import Store, has_changed_heading
+from ska.server.store.rows import MetaRow
 from ska.server.store.tables import DamagedRecord
-from ska.server.vault import Vault, VaultUnavailable
+from ska.server.vault import Vault
 from ska.server.vault.embedded import EmbeddedVault
 
 if TYPE_CHECKING:
@@ -29,8 +31,6 @@ CA_KEY = "ca.key"
 CREDENTIAL = "server.pem"
 PROBE = "probe.pem"
 """A client certificate with its key, for health checks."""
-TAGGED = "store.tagged"
-"""Says that the store's rows have had tags. Else a writer could have forgeries migrated."""
 
 
 class Directory:
@@ -43,14 +43,30 @@ class Directory:
         with ExitStack() as stack:
             self.vault = stack.enter_context(closing(open_vault(path, self.config)))
             database = stack.enter_context(closing(open_database(path, self.config)))
-            self.store = Store(database, row_key(path), self.vault)
+            self._keystone: Keystone | None = None
+            self._keys: dict[bytes, Secret] = {}
             self._upgrade(database)
-            self.deployment = self._check()
-            mark_tagged(path)
+            self.store, meta = self._open_store(database)
+            self.deployment, self._pointer = meta.deployment, meta.keystone
             self._resources = stack.pop_all()
 
     def now(self) -> int:
         return int(self.clock.now())
+
+    def unlock(self) -> None:
+        """Get the keys that requests need now, so that none has to wait for the vault."""
+        self.store.unlock()
+        self._keystone = self._keystone or self.release_keystone()
+
+    def release_keystone(self) -> Keystone:
+        return Keystone.release(self.vault, check_key(self.path), self._pointer)
+
+    def key(self, label: bytes) -> Secret:
+        """Return one of the keys that come from the keystone."""
+        if label not in self._keys:
+            self._keystone = self._keystone or self.release_keystone()
+            self._keys[label] = self._keystone.key(label)
+        return self._keys[label]
 
     def close(self) -> None:
         self._resources.close()
@@ -63,7 +79,7 @@ class Directory:
 
     def _upgrade(self, database: Database) -> None:
         # In this order, as another process may migrate and mark in between.
-        was_tagged, heading = is_tagged(self.path), read_heading(self.path, database)
+        was_tagged, heading = keystone.has_note(self.path), read_heading(self.path, database)
         if not heading:
             raise StorageError(
                 "the store is empty or damaged; check `database` in ska.toml, or run `ska restore`"
@@ -77,22 +93,26 @@ class Directory:
             )
         from ska.server.store import migrations
 
-        # Tags under a damaged or foreign key would be worthless once the right one is put back.
         check_deployment(self.path, heading.deployment)
-        migrations.migrate(database, row_key(self.path), trusted=True)
-        if isinstance(self.vault, EmbeddedVault):
-            # A damaged vault is named when a key is needed, and must not stop a revocation.
-            with suppress(VaultUnavailable):
-                self.vault.upgrade()
+        made = Keystone.make(self.vault, check_key(self.path))
+        if not migrations.migrate(database, made.note.row_key, made.pointer, trusted=True):
+            self.vault.destroy(made.handle)
 
-    def _check(self) -> bytes:
-        try:
-            with self.store.reading() as records:
-                return records.meta().deployment
-        except DamagedRecord:
-            if heading := schema.unverified_heading(self.store.database):
-                check_deployment(self.path, heading.deployment)
-            raise
+    def _open_store(self, database: Database) -> tuple[Store, MetaRow]:
+        if note := keystone.read_note(self.path):
+            store = Store(database, note.row_key, self.vault)
+            with suppress(DamagedRecord), store.reading() as records:
+                return store, records.decisions.meta()
+        # This node is new to the store, or the store is not sound.
+        if heading := schema.unverified_heading(database):
+            check_deployment(self.path, heading.deployment)
+        pointer = schema.unverified_keystone(database)
+        note = Keystone.release(self.vault, check_key(self.path), pointer).note
+        store = Store(database, note.row_key, self.vault)
+        with store.reading() as records:
+            meta = records.decisions.meta()
+        keystone.write_note(self.path, note)
+        return store, meta
 
 
 def open_vault(path: Path, settings: Config) -> Vault:
@@ -147,7 +167,8 @@ def read_deployment(path: Path) -> bytes:
 
 def read_heading(path: Path, database: Database) -> schema.Heading | None:
     """Return None if the store's first record is lost, or known to be damaged."""
-    if has_changed_heading(database, row_key(path), lambda: read_deployment(path)):
+    note = keystone.read_note(path)
+    if note and has_changed_heading(database, note.row_key, lambda: read_deployment(path)):
         return None
     return schema.unverified_heading(database)
 
@@ -160,29 +181,11 @@ def check_deployment(path: Path, of_store: bytes) -> None:
         )
 
 
-def derive_key(path: Path, label: bytes, context: bytes = b"") -> Secret:
-    """Return a key that every node has, that outlasts rotations, and that needs no KMS."""
+def check_key(path: Path, context: bytes = b"keystone") -> Secret:
+    """Return a key that every node has, with which to check a pointer into the vault."""
     try:
         pem = (path / CA_KEY).read_bytes()
     except OSError as error:
         raise files.failure("read", path / CA_KEY, error) from None
     # Line ends may change when the file is copied.
-    return combine(label, context, Secret(b"".join(pem.split())))
-
-
-def row_key(path: Path) -> Secret:
-    """Not a key of the vault, since a revocation must be authentic while the vault is away."""
-    return derive_key(path, labels.ROW_KEY)
-
-
-def is_tagged(path: Path) -> bool:
-    return (path / TAGGED).exists()
-
-
-def mark_tagged(path: Path) -> None:
-    if not is_tagged(path):
-        try:
-            (path / TAGGED).touch(0o600)
-            files.sync_directory(path)
-        except OSError as error:
-            raise files.failure("write", path / TAGGED, error) from None
+    return combine(labels.BACKUP, context, Secret(b"".join(pem.split())))

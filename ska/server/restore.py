@@ -12,19 +12,20 @@ from ska.common import files
 from ska.common.clock import SYSTEM, Clock
 from ska.common.files import Locked, StrPath
 from ska.errors import InputError, SkaError, StorageError
-from ska.protocol import names
-from ska.server import config, directory
+from ska.server import config, directory, keystone
 from ska.server.admin import backup_file
 from ska.server.admin.backup_file import Reader, Summary
+from ska.server.admin.confirming import Confirmation
 from ska.server.admin.facade import Server
 from ska.server.admin.keys import NewKeys
 from ska.server.admin.merging import Merge
 from ska.server.config import Config
-from ska.server.store import migrations, salvage, sqlite
+from ska.server.keystone import Keystone
+from ska.server.store import migrations, salvage, schema, sqlite
 from ska.server.store.database import Database
 from ska.server.store.records import Records, Store
-from ska.server.store.rows import ACTIVE, REVOKED, SUSPENDED, EventRow, StorageKeyRow
-from ska.server.vault import Vault
+from ska.server.store.rows import ACTIVE, REVOKED, SUSPENDED, MetaRow, StorageKeyRow
+from ska.server.vault import KeyLost, Vault
 
 _STAGING = f"{sqlite.FOLDER}.new"
 
@@ -60,7 +61,11 @@ def restore(path: StrPath, file: StrPath, *, clock: Clock = SYSTEM) -> Restored:
         source.verify()
         # The backup's keys may have been retired since, so all are replaced.
         keys = NewKeys.make(vault, source.header.kems.split())
-        job = _Job(path, settings, vault, source, keys, int(clock.now()))
+        try:
+            job = _Job(path, settings, vault, source, keys, int(clock.now()))
+        except SkaError:
+            keys.discard(vault)
+            raise
         try:
             with Locked(path):
                 restored = job.run()
@@ -69,10 +74,10 @@ def restore(path: StrPath, file: StrPath, *, clock: Clock = SYSTEM) -> Restored:
                 with suppress(SkaError):
                     keys.discard(vault)
             raise
-        directory.mark_tagged(path)
+        keystone.write_note(path, job.keystone.note)
         with closing(directory.open_database(path, settings)) as db:
             try:
-                Store(db, directory.row_key(path), vault).reseal()
+                Store(db, job.keystone.note.row_key, vault).reseal()
             except SkaError as error:
                 raise StorageError(
                     f"the store is restored, but run `ska rotate` once this is mended: {error}"
@@ -81,26 +86,15 @@ def restore(path: StrPath, file: StrPath, *, clock: Clock = SYSTEM) -> Restored:
 
 
 def confirm(server: Server, wanted: Iterable[str] | None = None) -> list[str]:
-    """Let the named suspended devices back in, all or none; without names, every one."""
-    now = server.directory.now()
+    """Admit the named suspended or waiting devices, all or none, and end a halt.
 
-    def admit(records: Records) -> list[str]:
-        devices = records.devices
-        if wanted is None:
-            chosen = sorted(row.name for row in devices.with_status(SUSPENDED))
-        else:
-            chosen = named
-        for name in chosen:
-            if not (row := devices.named(name)) or row.status != SUSPENDED:
-                raise InputError(
-                    f"{name} is not suspended, so none was confirmed; see `ska devices`"
-                )
-            devices.rows.replace(row, row._replace(status=ACTIVE))
-        records.audit.rows.add(*(EventRow(0, now, "confirmed", name, "") for name in chosen))
-        return chosen
-
-    named = list(dict.fromkeys(map(names.normalise, wanted or ())))
-    return server.directory.store.decide(admit)
+    Without names, admit every one that needs no confirming by name.
+    """
+    directory, listed = server.directory, None if wanted is None else list(wanted)
+    directory.store.unlock()
+    return directory.store.decide(
+        lambda records: Confirmation(records, directory.now()).run(listed)
+    )
 
 
 @contextmanager
@@ -126,12 +120,27 @@ class _Job:
         self._path = path
         self._settings = settings
         self._vault = vault
-        self._row_key = directory.row_key(path)
-        self._trusted = not directory.is_tagged(path)
+        self._trusted = not keystone.has_note(path)
         self._source = source
         self._keys = keys
         self._now = now
         self.may_have_committed = False
+        self.keystone = self._find_keystone()
+        self._row_key = self.keystone.note.row_key
+
+    def _find_keystone(self) -> Keystone:
+        """Take the one in use, or else the backup's, which goes into the vault again if need be."""
+        note, saved = keystone.read_note(self._path), self._source.keystone()
+        in_store = None
+        with suppress(SkaError), closing(directory.open_database(self._path, self._settings)) as db:
+            in_store = schema.unverified_keystone(db)
+        key = directory.check_key(self._path)
+        for pointer in filter(
+            None, (note and note.pointer, in_store, saved and saved.keystone.pointer)
+        ):
+            with suppress(KeyLost, StorageError):
+                return Keystone.release(self._vault, key, pointer)
+        return Keystone.make(self._vault, key, saved.keystone.secret if saved else None)
 
     def run(self) -> Restored:
         folder = self._path / sqlite.FOLDER
@@ -144,7 +153,9 @@ class _Job:
                 if heading := directory.read_heading(self._path, db):
                     directory.check_deployment(self._path, heading.deployment)
                 if heading or migrations.is_untagged(db):
-                    migrations.migrate(db, self._row_key, trusted=self._trusted)
+                    migrations.migrate(
+                        db, self._row_key, self.keystone.pointer, trusted=self._trusted
+                    )
                 return self._merge(db)
         files.make_directory(folder)
         files.give_to_owner(folder)
@@ -180,7 +191,7 @@ class _Job:
         with Store(db, self._row_key, self._vault).exclusive() as records:
             if damaged:
                 salvage.copy(damaged, records.session, trusted=self._trusted)
-            records.claim(header.deployment, header.request_limit)
+            self._claim(records)
             records.drop_damaged_keys(now)
             # Listed, the backup's own key is erased in its time like any other.
             own = StorageKeyRow(header.generation, header.handle, header.protected, now)
@@ -203,6 +214,20 @@ class _Job:
             records.audit.add(
                 now, "restored", "", f"backup of {made}, {restored.suspended} suspended"
             )
+            records.decisions.add(now, "restore")
+            records.decisions.new_era()
             self.may_have_committed = True
         db.flush()
         return restored
+
+    def _claim(self, records: Records) -> None:
+        """The epoch does not grow: a device may yet show a decision that the backup lacks too."""
+        header, saved = self._source.header, self._source.keystone()
+        meta = records.decisions.sound_meta() or MetaRow(schema.FORMAT, header.deployment, 0, b"")
+        records.decisions.put_meta(
+            meta._replace(
+                request_limit=max(meta.request_limit, header.request_limit),
+                keystone=self.keystone.pointer,
+                epoch=max(meta.epoch, saved.epoch if saved else 0),
+            )
+        )

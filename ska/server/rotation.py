@@ -1,13 +1,10 @@
 """Replacing the wrap keys and the storage key while the server runs."""
 
-from contextlib import suppress
 from typing import NamedTuple
 
 from ska.server.admin.facade import Server
 from ska.server.admin.keys import NewKeys
-from ska.server.service import upkeep
 from ska.server.store.records import Records
-from ska.server.vault import VaultUnavailable
 
 
 class Rotated(NamedTuple):
@@ -29,12 +26,10 @@ def rotate(server: Server) -> Rotated:
 
     def install(records: Records) -> int:
         keys.install(records, now)
+        records.decisions.add(now, "rotation")
         records.audit.add(now, "rotated", "", f"storage key, wrap keys {' '.join(kems)}")
         return records.devices.count_open_invites(now)
 
     invites = store.decide(install)
     resealed = store.reseal()
-    # A worker may be erasing the same key. Workers also try again, and log what keeps failing.
-    with suppress(VaultUnavailable):
-        upkeep.destroy_retired_keys(directory)
     return Rotated(kems, resealed, invites)

@@ -1,9 +1,9 @@
 """A device's private directory.
 
     state/tls.pem       the client certificate and its key
-    state/device.json   identity, chain, and the call or enrolment under way
+    state/device.json   keys, chain, the server's time, and the call under way
     state/NAME.links    the links with one peer, or with the server
-    state/NAME.pin      one peer's identity keys
+    state/NAME.pin      one peer's identity keys and latest prekey
     state/journal       a change to several files, until all of them are replaced
 
 There are two locks, taken in this order. `calling` covers a whole exchange with the server.
@@ -21,9 +21,11 @@ from typing import TypeVar
 from ska.common.clock import SYSTEM, Clock
 from ska.common.documents import Damaged, Json
 from ska.common.files import LOCK_SECONDS, Locked, StrPath, failure
-from ska.device.home.links import NO_LINKS, Links
+from ska.device.home.links import Links
 from ska.device.home.migrations import FORMAT
-from ska.device.home.values import to_bytes, to_text
+from ska.device.home.pins import Pin
+from ska.device.home.state import State
+from ska.device.home.values import from_json, to_json
 from ska.errors import Malformed, StorageError, root_cause
 from ska.protocol.names import SERVER, read_name
 
@@ -38,6 +40,7 @@ _OF_ONE_FILE = errno.EIO, errno.EACCES, errno.EISDIR
 _LEAST_PATIENCE = 2.0
 
 T = TypeVar("T")
+Changes = dict[str, Json]
 
 _ENROL_AGAIN = "have this device revoked, and enrol it again in a new home"
 
@@ -52,12 +55,16 @@ def _journal_from_json(data: Json) -> Json:
     return changes
 
 
-def links_change(peer: str, links: Links) -> dict[str, Json]:
-    return {peer + _LINKS: links.to_json()}
+def state_change(state: State) -> Changes:
+    return {DEVICE: to_json(state)}
 
 
-def pin_change(peer: str, identity: bytes) -> dict[str, Json]:
-    return {peer + _PIN: {"identity": to_text(identity)}}
+def links_change(peer: str, links: Links) -> Changes:
+    return {peer + _LINKS: to_json(links)}
+
+
+def pin_change(peer: str, pin: Pin) -> Changes:
+    return {peer + _PIN: to_json(pin)}
 
 
 def credential_check(pem: bytes) -> str:
@@ -72,17 +79,13 @@ def _remedy(name: str) -> str:
     if peer == SERVER:
         return "run `ska session`, which replaces it"
     return (
-        f"run `ska peers --repin {peer} FINGERPRINT`, with the one from `ska status` on {peer}, "
-        f"and then `ska rekey` on {peer}; or delete the file, if {peer} is revoked"
+        f"run `ska peers --repin {peer} FINGERPRINT`, with the one from `ska status` on {peer}; "
+        f"or delete the file, if {peer} is revoked"
     )
 
 
-def _pin_from_json(data: Json) -> bytes:
-    return to_bytes(data["identity"])
-
-
 def _checked(name: str, data: Json) -> Json:
-    (_pin_from_json if name.endswith(_PIN) else Links.from_json)(data)
+    from_json(Pin, data) if name.endswith(_PIN) else from_json(Links, data)
     return data
 
 
@@ -159,23 +162,27 @@ class Files(Locked):
 
     def links(self, peer: str) -> Links:
         try:
-            return self.load(peer + _LINKS, Links.from_json) or NO_LINKS
+            return self.load(peer + _LINKS, partial(from_json, Links)) or Links()
         except Damaged:
             if peer != SERVER:
                 raise
             # That file held one outgoing link, which the next key request replaces.
-            return NO_LINKS
+            return Links()
 
-    def live_links(self, peer: str, now: float) -> Links:
-        """Purge what has expired, durably, so that no clock can bring it back."""
-        links = self.links(peer)
-        live = links.without_expired(now)
-        if live is not links:
-            self.save(links_change(peer, live))
-        return live
+    def pin(self, peer: str) -> Pin | None:
+        return self.load(peer + _PIN, partial(from_json, Pin))
 
-    def pin(self, peer: str) -> bytes | None:
-        return self.load(peer + _PIN, _pin_from_json)
+    def find_state(self) -> State | None:
+        return self.load(DEVICE, partial(from_json, State))
+
+    def state(self) -> State:
+        if not (state := self.find_state()) or not state.chain:
+            home = os.path.dirname(self.path)
+            raise StorageError(f"the device in {home} is gone; enrol again with a new invite")
+        return state
+
+    def erase_links(self, *peers: str) -> None:
+        self.remove(*(peer + _LINKS for peer in peers))
 
     def linked(self) -> list[str]:
         return self._named(_LINKS)
@@ -228,4 +235,4 @@ class Home:
         return name
 
     def _heading(self, data: Json) -> tuple[str, bool]:
-        return str(data["name"]), data["chain"] is None
+        return str(data["name"]), not data["chain"]

@@ -1,24 +1,50 @@
-"""Values as a home's JSON holds them."""
+"""Values as a home's JSON holds them: bytes in base64, and a structure's fields by name."""
 
 from binascii import a2b_base64, b2a_base64
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
+from ska.common.documents import Json
 from ska.errors import Malformed
 from ska.protocol.crypto.secret import Secret
+from ska.protocol.structures import Codec
+
+R = TypeVar("R", bound=NamedTuple)
 
 
-def to_text(data: bytes | Secret) -> str:
-    return b2a_base64(data.reveal() if isinstance(data, Secret) else data, newline=False).decode()
+def _to_text(data: bytes) -> str:
+    return b2a_base64(data, newline=False).decode()
 
 
-def to_bytes(text: str) -> bytes:
+def _to_bytes(text: str) -> bytes:
     return a2b_base64(text, strict_mode=True)
 
 
-def to_secret(text: str) -> Secret:
-    return Secret(to_bytes(text))
+def _only(*kinds: type) -> Callable[[Any], Any]:
+    def check(value: object) -> object:
+        if type(value) not in kinds:
+            raise Malformed
+        return value
+
+    return check
 
 
-def to_number(value: int, end: int = 1 << 63) -> int:
-    if not 0 <= value < end:
-        raise Malformed
-    return int(value)
+_JSON = Codec(
+    {
+        bytes: (_to_text, _to_bytes),
+        Secret: (lambda key: _to_text(key.reveal()), lambda text: Secret(_to_bytes(text))),
+        int: (int, _only(int)),
+        float: (float, _only(int, float)),
+        bool: (bool, _only(bool)),
+        str: (str, _only(str)),
+    },
+    (list, _only(list)),
+)
+
+
+def to_json(record: NamedTuple) -> Json:
+    return dict(zip(record._fields, _JSON.encode(record), strict=True))
+
+
+def from_json(kind: type[R], data: Json) -> R:
+    return _JSON.decode(kind, [data[name] for name in kind._fields])

@@ -16,7 +16,7 @@ from ska.errors import (
     Unavailable,
     root_cause,
 )
-from ska.protocol.messages import PATH, VERSION
+from ska.protocol.envelope import PATH, VERSION, WATCH_SECONDS
 
 MAX_ANSWER_BYTES = 32 * 1024 * 1024
 # Past these, a new connection is likely to be quicker than TCP's own back-off.
@@ -48,7 +48,10 @@ def tls_context(ca: str, credential: str) -> ssl.SSLContext:
 
 
 class Https:
-    def __init__(self, urls: Sequence[str], ca: str, credential: str) -> None:
+    def __init__(
+        self, urls: Sequence[str], ca: str, credential: str, *, watching: bool = False
+    ) -> None:
+        self._answer_seconds = WATCH_SECONDS + 10 if watching else _ANSWER_SECONDS
         self._http = httpx.HTTPTransport(verify=tls_context(ca, credential))
         self._urls = list(urls)
         self._sent = False
@@ -62,8 +65,10 @@ class Https:
         self._sent = False
         rounds = 0
         while True:
-            failures = []
+            failures: list[_Failed] = []
             for _ in range(len(self._urls)):
+                if failures and time.monotonic() >= deadline:
+                    break
                 try:
                     return self._post(self._urls[0], request, deadline)
                 except _Failed as failure:
@@ -79,7 +84,9 @@ class Https:
 
     def _post(self, url: str, request: bytes, deadline: float) -> bytes:
         left = max(deadline - time.monotonic(), 0.5)
-        timeout = httpx.Timeout(min(left, _ANSWER_SECONDS), connect=min(left, _CONNECT_SECONDS))
+        timeout = httpx.Timeout(
+            min(left, self._answer_seconds), connect=min(left, _CONNECT_SECONDS)
+        )
         try:
             post = httpx.Request(
                 "POST", url + PATH, content=request, extensions={"timeout": timeout.as_dict()}
@@ -134,9 +141,9 @@ def _status_failure(url: str, status: int, body: bytes) -> _Failed:
     """Nothing here is authenticated, so none of it is quoted, and none of it changes state."""
     if status == 403:
         message = (
-            f"the key server at {url} does not recognise this device or invite: the server was "
-            "restored from a backup, a copy of this home has rekeyed, or the request was changed "
-            "on the way; if it lasts, have the device revoked and ask for a new invite"
+            f"the key server at {url} does not recognise this device or invite: it is another "
+            "server, it has lost its vault, or the request was changed on the way; if it lasts, "
+            "ask for a new invite"
         )
         return _Failed(AuthenticationFailed(message), rounds=1)
     if status == 503 and body in (b"vault\n", b"store\n"):

@@ -47,7 +47,7 @@ class Signature(NamedTuple):
             self.load_public(public).verify(signature, message)
         except (InvalidSignature, ValueError):
             raise AuthenticationFailed(
-                "a link offer is not signed by the pinned peer; tell the key server's operator"
+                "the key server sent something that its owner did not sign; tell its operator"
             ) from None
 
 

@@ -1,14 +1,16 @@
 """The backup file, which is the same for both databases and has the store's format number.
 
 It is a magic line and then frames, each behind its length: the header, its digest, its MAC,
-pages of devices, pages of events, and an empty page that marks the end. Each page is sealed
-under the storage key that the header names, and bound to the header and to its own position.
+a page with the keystone, pages of decisions, devices and events, and an empty page that marks the
+end. Each page is sealed under the storage key that the header names, and bound to the header and to
+its own position.
 Links and wrap keys are left out, as a restore voids the former and replaces the latter.
 """
 
 import hmac
 import itertools
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -19,16 +21,18 @@ from ska.protocol.crypto.secret import Secret
 from ska.protocol.crypto.symmetric import digest, mac, seal, unseal
 from ska.protocol.encoding import join, number, read_number, split
 from ska.server import directory
+from ska.server.keystone import Keystone
 from ska.server.store import migrations, tables
 from ska.server.store.database import Row
 from ska.server.store.devices import DeviceKeys
 from ska.server.store.migrations import Named
-from ska.server.store.rows import ACTIVE, SUSPENDED, DeviceRow, EventRow
+from ska.server.store.rows import ACTIVE, SUSPENDED, DecisionRow, DeviceRow, EventRow, IdentityRow
 from ska.server.store.schema import FORMAT
 from ska.server.vault import Vault, VaultUnavailable
 
 _MAGIC = b"SKA backup\n"
 _DEVICES, _EVENTS, _END = b"devices", b"events", b"end"
+_KEYSTONE, _DECISIONS = b"keystone", b"decisions"
 _PAGE_BYTES = 1024 * 1024
 _MAX_FRAME_BYTES = 64 * 1024 * 1024
 # Later formats name their columns in the first row of each page.
@@ -52,7 +56,7 @@ class Header(NamedTuple):
 class SavedDevice(NamedTuple):
     row: DeviceRow
     keys: DeviceKeys
-    identity: bytes | None
+    identity: IdentityRow | None
 
     @property
     def is_sound(self) -> bool:
@@ -60,9 +64,15 @@ class SavedDevice(NamedTuple):
         row = self.row
         if row.status in (ACTIVE, SUSPENDED):
             return migrations.is_consistent(row) and (
-                identity.fingerprint(self.identity or b"") == row.fingerprint
+                identity.fingerprint(self.identity.identity if self.identity else b"")
+                == row.fingerprint
             )
         return not row.terms or migrations.is_consistent(row)
+
+
+class SavedKeystone(NamedTuple):
+    keystone: Keystone
+    epoch: int
 
 
 class Summary(NamedTuple):
@@ -75,29 +85,37 @@ class Summary(NamedTuple):
 
 def header_key(path: Path) -> Secret:
     """The header picks a key of the vault, where on a shared KMS others can make one too."""
-    return directory.derive_key(path, labels.BACKUP, b"header")
+    return directory.check_key(path, b"header")
 
 
 class Writer:
-    """Takes the devices, then the events."""
+    """Takes the keystone, the decisions, the devices and the events, in that order."""
 
     def __init__(self, stream: BinaryIO, header: Header, mac_key: Secret, key: Secret) -> None:
         self._stream, self._header, self._key = stream, header, key
         self._positions = itertools.count()
-        self._counts = {_DEVICES: 0, _EVENTS: 0}
+        self._counts: Counter[bytes] = Counter()
         encoded = join(number(FORMAT), _encode(header))
         self._checksum = digest(labels.BACKUP, encoded)
         self._size = stream.write(
             _MAGIC + join(encoded, self._checksum, mac(mac_key, self._checksum))
         )
 
+    def keystone(self, saved: SavedKeystone) -> None:
+        row = saved.keystone.secret.reveal(), saved.keystone.pointer, saved.epoch
+        self._rows(_KEYSTONE, ("secret", "pointer", "epoch"), [row])
+
+    def decisions(self, page: Sequence[DecisionRow]) -> None:
+        if page:
+            self._rows(_DECISIONS, DecisionRow._fields, page)
+
     def devices(self, page: Iterable[SavedDevice]) -> None:
         rows = []
         for row, keys, public in page:
             # The page's seal stands in for the row's own.
             plain = row._replace(generation=0, secrets=join(*(key.reveal() for key in keys)))
-            rows.append((*plain, public))
-        self._rows(_DEVICES, (*DeviceRow._fields, "identity"), rows)
+            rows.append((*plain, *(public[1:] if public else (None, None))))
+        self._rows(_DEVICES, (*DeviceRow._fields, "identity", "signed_prekey"), rows)
 
     def events(self, page: Iterable[EventRow]) -> None:
         columns = "at", "event", "device", "detail", "times"
@@ -105,7 +123,7 @@ class Writer:
 
     def finish(self, name: str) -> Summary:
         self._page(_END)
-        devices, events = self._counts.values()
+        devices, events = self._counts[_DEVICES], self._counts[_EVENTS]
         return Summary(name, self._header.created, devices, events, self._size)
 
     def _rows(self, kind: bytes, columns: Row, rows: Sequence[Row]) -> None:
@@ -158,6 +176,8 @@ class Reader:
 
     def verify(self) -> tuple[Summary, list[str]]:
         """Also return the names of the devices that were damaged before they were saved."""
+        self.keystone()
+        sum(map(len, self.decisions()))
         devices, damaged = 0, []
         for page in self.devices():
             devices += len(page)
@@ -167,10 +187,32 @@ class Reader:
             self.name, self.header.created, devices, events, self._stream.tell()
         ), damaged
 
+    def keystone(self) -> SavedKeystone | None:
+        """Return None for a backup of format 1."""
+        for kind, page in self._pages():
+            match kind, page:
+                case b"keystone", [
+                    {"secret": bytes(secret), "pointer": bytes(at), "epoch": int(epoch)}
+                ]:
+                    return SavedKeystone(Keystone(Secret(secret), at), epoch)
+            break
+        if self._format > 1:
+            raise self._damaged()
+        return None
+
+    def decisions(self) -> Iterator[list[DecisionRow]]:
+        for kind, page in self._pages():
+            if kind in (_DEVICES, _EVENTS):
+                return
+            if kind == _DECISIONS:
+                yield self._typed(tables.DECISIONS, page)
+
     def devices(self) -> Iterator[list[SavedDevice]]:
         for kind, page in self._pages():
-            if kind != _DEVICES:
+            if kind == _EVENTS:
                 return
+            if kind != _DEVICES:
+                continue
             try:
                 saved = list(map(self._device, page))
             except (Malformed, LookupError, TypeError):
@@ -180,23 +222,26 @@ class Reader:
     def events(self) -> Iterator[list[EventRow]]:
         for kind, page in self._pages():
             if kind == _EVENTS:
-                blank: Named = {"id": 0, "hour": None}
-                try:
-                    rows = [
-                        migrations.upgraded(tables.AUDIT, blank | row, self._format) for row in page
-                    ]
-                except LookupError:
-                    raise self._damaged() from None
-                if not all(map(migrations.has_right_types, rows)):
-                    raise self._damaged()
-                yield rows
+                yield self._typed(tables.AUDIT, [{"id": 0, "hour": None} | row for row in page])
+
+    def _typed(self, table: tables.Table[tables.R], page: list[Named]) -> list[tables.R]:
+        try:
+            rows = [migrations.upgraded(table, row, self._format) for row in page]
+        except LookupError:
+            raise self._damaged() from None
+        if not all(map(migrations.has_right_types, rows)):
+            raise self._damaged()
+        return rows
 
     def _device(self, named: Named) -> SavedDevice:
         row = migrations.upgraded(tables.DEVICES, named, self._format)
         if not migrations.has_right_types(row):
             raise Malformed
+        public = IdentityRow(row.id, named["identity"] or b"", named.get("signed_prekey") or b"")
+        if not migrations.has_right_types(public):
+            raise Malformed
         keys = DeviceKeys(*map(Secret, split(row.secrets)))
-        return SavedDevice(row._replace(secrets=b""), keys, named["identity"])
+        return SavedDevice(row._replace(secrets=b""), keys, public if public.identity else None)
 
     def _read_header(self) -> tuple[int, Header, bytes]:
         try:
@@ -223,7 +268,7 @@ class Reader:
                 kind, *encoded = split(unseal(self._key, labels.BACKUP, self._frame(), associated))
                 if kind == _END:
                     break
-                if kind not in (_DEVICES, _EVENTS):
+                if kind not in (_KEYSTONE, _DECISIONS, _DEVICES, _EVENTS):
                     raise Malformed
                 rows = list(map(_decode, encoded))
                 columns = _COLUMNS_OF_FORMAT_1[kind].split() if self._format == 1 else rows.pop(0)

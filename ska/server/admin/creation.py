@@ -16,14 +16,15 @@ from ska.common.pki import Authority
 from ska.errors import ConfigError, SkaError, StorageError
 from ska.protocol import exchange
 from ska.protocol.scheme import ID_BYTES
-from ska.server import config, directory
+from ska.server import config, directory, keystone
 from ska.server.admin.keys import NewKeys
 from ska.server.config import Config
 from ska.server.store import schema, sqlite
 from ska.server.store.records import Store
+from ska.server.store.rows import MetaRow
 from ska.server.vault import embedded
 
-_FILES = (directory.CA, directory.CA_KEY, directory.PROBE, directory.TAGGED, embedded.FILE)
+_FILES = (directory.CA, directory.CA_KEY, directory.PROBE, keystone.FILE, embedded.FILE)
 
 
 def create(
@@ -76,7 +77,6 @@ def _fill(path: Path, chosen: Config, now: int, *, use_rsa: bool) -> None:
     files.create(path / directory.CA_KEY, authority.key.reveal())
     files.create(path / directory.CA, authority.certificate)
     files.create(path / directory.PROBE, authority.credential("probe").reveal())
-    directory.mark_tagged(path)
     if not chosen.kms:
         embedded.EmbeddedVault(path).create()
     if not chosen.database:
@@ -87,14 +87,17 @@ def _fill(path: Path, chosen: Config, now: int, *, use_rsa: bool) -> None:
         closing(directory.open_database(path, chosen)) as database,
     ):
         scheme = chosen.scheme(None)
-        with Store(database, directory.row_key(path), vault).exclusive() as records:
+        made = keystone.Keystone.make(vault, directory.check_key(path))
+        keystone.write_note(path, made.note)
+        with Store(database, made.note.row_key, vault).exclusive() as records:
             # Others see the new tables only once they are committed.
             if database.columns("ska_meta"):
                 raise StorageError(
                     "that database already holds a key server; choose an empty one, "
                     "or copy that server's directory to add a node"
                 )
-            records.claim(deployment, exchange.request_limit(scheme))
+            limit = exchange.request_limit(scheme)
+            records.decisions.put_meta(MetaRow(schema.FORMAT, deployment, limit, made.pointer))
             NewKeys.make(vault, scheme.wrap_kems).install(records, now)
             records.audit.add(now, "initialised")
         database.flush()

@@ -2,21 +2,22 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Self
 
 from ska.common import batches
 from ska.common.clock import SYSTEM, Clock
 from ska.common.files import StrPath
-from ska.errors import InputError, KeyUnavailable, Refused, Unavailable
-from ska.protocol import names, tree
+from ska.errors import KeyUnavailable, Refused, Unavailable
+from ska.protocol import identity, names, rejoin, tree
 from ska.protocol.reasons import Reason
+from ska.protocol.scheme import Terms
 from ska.protocol.tree import Link, SessionKey
+from ska.server.admin import confirming, revoking
 from ska.server.directory import Directory
+from ska.server.service.door import HALTED
 from ska.server.store.records import Records
-from ska.server.store.rows import ACTIVE, INVITED, REVOKED, THE_SERVER, DeviceRow
-from ska.server.store.tables import DamagedRecord
+from ska.server.store.rows import ACTIVE, INVITED, THE_SERVER, DeviceRow, RejoinRow
 
 
 class Invited(NamedTuple):
@@ -28,13 +29,14 @@ class Invited(NamedTuple):
 class DeviceInfo(NamedTuple):
     name: str
     status: str
-    """invited, expired, active, suspended, revoked or damaged."""
-    scheme: str
-    groups: list[str]
-    fingerprint: str | None
-    invited_at: int | None
-    keyed_at: int | None
-    seen_at: int | None
+    """invited, expired, active, suspended, revoked, damaged, or waiting to rejoin."""
+    scheme: str = ""
+    groups: Sequence[str] = ()
+    fingerprint: str | None = None
+    invited_at: int | None = None
+    keyed_at: int | None = None
+    seen_at: int | None = None
+    note: str | None = None
 
 
 class Event(NamedTuple):
@@ -109,41 +111,32 @@ class Server:
         return list(self.each_device())
 
     def each_device(self) -> Iterator[DeviceInfo]:
-        """`devices`, without holding them all in memory."""
+        """`devices`, without holding them all in memory. Requests to rejoin come first."""
         now = self.directory.now()
         with self._store.reading() as records:
+            waiting = set()
+            for request in records.rejoins.each():
+                waiting.add(request.device)
+                yield _describe_request(records, request)
             for found in records.devices.by_name():
-                if found.sound:
+                if not found.sound:
+                    yield DeviceInfo(records.devices.name_of(found), "damaged")
+                elif found.row.status == ACTIVE or found.row.id not in waiting:
                     yield _describe(found.row, now)
-                else:
-                    name = records.devices.name_of(found)
-                    yield DeviceInfo(name, "damaged", "", [], None, None, None, None)
+
+    def waiting(self) -> list[DeviceInfo]:
+        """List the requests to rejoin."""
+        with self._store.reading() as records:
+            return [_describe_request(records, each) for each in records.rejoins.each()]
+
+    def is_halted(self) -> bool:
+        """Whether the store went back in time, so that the server waits for `restore.confirm`."""
+        with self._store.reading() as records:
+            return bool(records.decisions.meta().halted)
 
     def revoke(self, name: str) -> None:
         """Refuse a device, or its invite, from now on. The name is then free again."""
-        name, now = names.normalise(name), self.directory.now()
-
-        def refuse(records: Records) -> list[DeviceRow]:
-            holder = None
-            with suppress(DamagedRecord):
-                holder = records.devices.named(name, lock=True)
-            if holder:
-                refused = [records.devices.rows.replace(holder, holder._replace(status=REVOKED))]
-            elif not (refused := records.devices.revoke_damaged(name, now)):
-                raise InputError(f"{name} is unknown or already revoked; see `ska devices`")
-            records.audit.add(now, "revoked", name)
-            return refused
-
-        def erase(records: Records) -> None:
-            for row in refused:
-                if current := records.devices.get(row.id):
-                    records.revoke(current)
-
-        # Calls go on while the vault is away, so the refusal must not wait for it.
-        refused = self._store.decide(refuse)
-        with suppress(Unavailable):
-            self._store.unlock()
-            self._store.decide(erase)
+        revoking.revoke(self.directory, names.normalise(name))
 
     def audit(self, last: int = 1000, device: str | None = None) -> list[Event]:
         """Return the latest events, oldest first."""
@@ -164,6 +157,8 @@ class Server:
         peer, ids = names.normalise(peer), batches.parse_ids(key_ids)
 
         def collect(records: Records) -> list[SessionKey] | None:
+            if records.decisions.meta().halted:
+                raise Unavailable(HALTED)
             device = records.devices.named(peer)
             if device is None or device.status != ACTIVE:
                 raise Refused(
@@ -172,10 +167,8 @@ class Server:
             stored, links = records.links, {}
             rows = {}
             for link_id in sorted({key_id.link for key_id in ids}):
-                if not (row := stored.rows.get(device.id, THE_SERVER, link_id)):
-                    return None
-                if row.expires <= self.directory.now():
-                    stored.rows.remove(row)
+                row = stored.rows.get(device.id, THE_SERVER, link_id)
+                if not row or row.expires <= self.directory.now():
                     return None
                 rows[link_id] = row
                 links[link_id] = Link(link_id, 0, row.expires, stored.secrets(row)[0])
@@ -188,8 +181,8 @@ class Server:
         if keys := self._store.decide(collect):
             return keys
         raise KeyUnavailable(
-            f"{peer} has no live link to the server for that key id; it is mistyped, expired or "
-            "for another peer, so check it or ask for a new key"
+            f"{peer} has no live link to the server for that key id: the link has expired, a "
+            "restore has voided it, or the id is for another peer; ask for a new key"
         )
 
     def close(self) -> None:
@@ -212,4 +205,25 @@ def _describe(row: DeviceRow, now: int) -> DeviceInfo:
         row.invited,
         row.keyed,
         row.seen,
+    )
+
+
+def _describe_request(records: Records, request: RejoinRow) -> DeviceInfo:
+    stored = records.devices.sound(request.device)
+    if len(records.rejoins.of(request.device)) > 1:
+        why = "several homes ask, so confirm one by name and code"
+    elif confirming.is_routine(request, stored):
+        why = "it rekeyed since the store's record"
+    elif stored and stored.keyed:
+        why = "its home is stale or a copy, so confirm it by name"
+    else:
+        why = "the store has no record of it, so confirm it by name"
+    return DeviceInfo(
+        request.name,
+        "waiting",
+        Terms.decode(request.terms).scheme.name,
+        request.group_names.split(),
+        identity.fingerprint(request.identity).hex(),
+        seen_at=request.asked,
+        note=f"request {rejoin.code(request.request)}: {why}",
     )

@@ -8,12 +8,14 @@ from typing import BinaryIO
 from ska.common import files
 from ska.common.files import StrPath
 from ska.errors import InputError, Unavailable
-from ska.protocol import invite, messages, names
+from ska.protocol import envelope, invite, labels, messages, names
 from ska.protocol.crypto.secret import KEY_BYTES, Secret
+from ska.protocol.envelope import Pass
 from ska.protocol.invite import Invite
 from ska.protocol.scheme import ID_BYTES, Terms
 from ska.server.admin import keys
 from ska.server.directory import Directory, open_authority
+from ska.server.service.door import HALTED
 from ska.server.store.devices import DeviceKeys
 from ska.server.store.records import Records
 from ska.server.store.rows import INVITED, DeviceRow
@@ -44,13 +46,14 @@ def create(
             _check_free(records, name, now)
     wrap_keys = keys.enable(directory, scheme)
     key_ids = tuple(key.id for key in wrap_keys)
-    store.unlock()
+    directory.unlock()
     authority = open_authority(directory.path)
     ca = authority.certificate
     made: list[tuple[Terms, Secret]] = []
 
     def record_all(records: Records) -> None:
-        records.meta(lock=True)
+        if records.decisions.meta(lock=True).halted:
+            raise Unavailable(HALTED)
         if records.wrap_keys.current(scheme.wrap_kems) != wrap_keys:
             raise Unavailable("the wrap keys were rotated just now; run the command again")
         for terms, secret in made:
@@ -64,7 +67,11 @@ def create(
                 device_id, secret = os.urandom(ID_BYTES), Secret(os.urandom(KEY_BYTES))
                 terms = Terms(directory.deployment, device_id, name, scheme, config.cost, key_ids)
                 credential = authority.credential(name)
-                text = Invite(terms, wrap_keys, config.urls, ca, credential, expires, secret)
+                holder = Pass(device_id, 0, envelope.door_key(messages.invite_mac_key(secret)))
+                sealed = holder.seal(directory.key(labels.PASS_KEY), os.urandom)
+                text = Invite(
+                    terms, wrap_keys, config.urls, ca, credential, expires, secret, sealed
+                )
                 _write(directory, target, text.encode())
                 made.append((terms, secret))
             store.transact(record_all)
@@ -134,7 +141,7 @@ def _record(
 ) -> None:
     devices = records.devices
     if lapsed := _check_free(records, terms.name, now):
-        records.revoke(lapsed)
+        devices.erase(lapsed)
     row = DeviceRow(terms.device_id, terms.name, INVITED, groups, terms.encode(), now, expires)
     if not devices.rows.add(
         devices.holding(row, DeviceKeys(secret, messages.invite_mac_key(secret)))

@@ -7,6 +7,7 @@ from ska.protocol import exchange
 from ska.protocol.scheme import Scheme
 from ska.protocol.shares import WrapKey
 from ska.server.directory import Directory
+from ska.server.service import timekeeping
 from ska.server.store.records import Records
 from ska.server.store.sealing import NewKey
 from ska.server.vault import Vault
@@ -28,8 +29,10 @@ class NewKeys(NamedTuple):
     def install(self, records: Records, now: int) -> None:
         """Retire the keys that these replace."""
         # This waits for the invites under way, so the next statements see them.
-        records.meta(lock=True)
+        records.decisions.meta(lock=True)
         records.drop_damaged_keys(now)
+        # A clock that is behind must not make the old keys due at once.
+        now = timekeeping.stored(records)[1].latest(now)
         # A key is kept for the invites made by its retirement, which other clocks have stamped.
         retired = max(now, records.devices.latest_invite())
         for kem, key in self.wrap.items():
@@ -50,7 +53,7 @@ def enable(directory: Directory, scheme: Scheme) -> tuple[WrapKey, ...]:
     limit = exchange.request_limit(scheme)
     with store.reading() as records:
         missing = [kem for kem in scheme.wrap_kems if not records.wrap_keys.find(kem)]
-        ready = not missing and records.meta().request_limit >= limit
+        ready = not missing and records.decisions.meta().request_limit >= limit
     if not ready:
         made = {kem: vault.create_wrap_key(kem) for kem in missing}
         with store.writing() as records:

@@ -11,7 +11,15 @@ from collections import Counter
 from ska.server.admin.backup_file import Reader, SavedDevice
 from ska.server.store.devices import NO_KEY
 from ska.server.store.records import Records
-from ska.server.store.rows import ACTIVE, INVITED, REVOKED, SUSPENDED, DeviceRow, EventRow
+from ska.server.store.rows import (
+    ACTIVE,
+    INVITED,
+    REVOKED,
+    SUSPENDED,
+    DeviceRow,
+    EventRow,
+    IdentityRow,
+)
 from ska.server.store.tables import DamagedRecord
 from ska.server.vault import VaultUnavailable
 
@@ -32,6 +40,8 @@ class Merge:
     def run(self) -> None:
         devices = self._devices
         self.links_voided = self._records.links.drop_all()
+        self._records.rejoins.drop_all()
+        self._merge_decisions()
         self._merge_events()
         revoked = {
             saved.row.id
@@ -44,8 +54,8 @@ class Merge:
             for row, sound, _ in found:
                 if not (sound and self._is_usable(row, identities)):
                     self._set_aside(row, sound=sound)
-                elif row.id in revoked and row.status != REVOKED:
-                    self._records.revoke(row)
+                elif row.status != REVOKED and (row.id in revoked or self._was_revoked(row)):
+                    devices.erase(row)
                     self._store_is_older = True
         for page in self._source.devices():
             if usable := [saved for saved in page if saved.is_sound]:
@@ -55,8 +65,19 @@ class Merge:
             for row in devices.with_status(ACTIVE):
                 devices.rows.replace(row, row._replace(status=SUSPENDED))
         for row in devices.with_status(INVITED):
-            self._records.revoke(row)
-            self._note_voided(row)
+            self.invites_voided += self._records.void(row, self._now)
+
+    def _merge_decisions(self) -> None:
+        decisions = self._records.decisions.rows
+        for found in decisions.pages():
+            for row, sound, _ in found:
+                if not sound:
+                    decisions.remove(row)
+        for page in self._source.decisions():
+            decisions.add(*page)
+
+    def _was_revoked(self, row: DeviceRow) -> bool:
+        return self._records.decisions.has_revoked(row.id)
 
     def _merge_events(self) -> None:
         """Add the events that the log lacks, and learn from those that the backup lacks."""
@@ -84,7 +105,7 @@ class Merge:
         if added and had_events:
             audit.sort()
 
-    def _is_usable(self, row: DeviceRow, identities: dict[bytes, bytes]) -> bool:
+    def _is_usable(self, row: DeviceRow, identities: dict[bytes, IdentityRow]) -> bool:
         try:
             if row.secrets and not self._has_key(row.generation):
                 return False
@@ -125,13 +146,14 @@ class Merge:
                 self._revoked_ids.add(row.id)
             elif ours:
                 # Counters compare only within one chain: a thief can run up an old one's.
-                is_later = (row.keyed or 0, row.counter) > (ours.keyed or 0, ours.counter)
+                is_later = _age(row) > _age(ours)
                 if ours.status == REVOKED or not is_later:
                     continue
                 self._store_is_older = True
             superseded = (
                 row.status == REVOKED
                 or row.id in self._revoked_ids
+                or self._was_revoked(row)
                 or row.name in self._revoked_names
                 or holders.get(row.name, row.id) != row.id
             )
@@ -151,6 +173,10 @@ class Merge:
         if invite.invite_expires > self._now:
             self._records.audit.add(self._now, "invite voided", invite.name)
             self.invites_voided += 1
+
+
+def _age(row: DeviceRow) -> tuple[int, int, int]:
+    return row.prekey, row.keyed or 0, row.counter
 
 
 def _likeness(row: EventRow) -> int:

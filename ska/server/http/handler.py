@@ -3,22 +3,31 @@
 import asyncio
 import logging
 import time
+from contextlib import suppress
 from functools import partial
 
 from aiohttp import web
 
+from ska.common.listener import set_aside
 from ska.common.logs import log, logger
 from ska.errors import AuthenticationFailed, SkaError
-from ska.protocol import messages
+from ska.protocol import envelope
+from ska.protocol.envelope import Status
 from ska.server.directory import Directory
 from ska.server.http.health import Health
 from ska.server.http.metrics import Tally
 from ska.server.http.queue import Queue
-from ska.server.service.answers import Answer, Request, Service
+from ska.server.http.watches import Watches
+from ska.server.service.answers import Admitted, Service
+from ska.server.service.dispatch import Answer
+from ska.server.service.door import Visit
 from ska.server.service.throttle import Busy
 from ska.server.vault import VaultUnavailable
 
 CROWDED = 256
+# A fleet does these all day, so only the metrics count them unless they fail.
+_ROUTINE = ("health", "watch", "sync")
+_UNEVENTFUL = ("ok", Status.QUIET, Status.CHANGED)
 
 
 class _Rejected(Exception):
@@ -30,13 +39,15 @@ class _Rejected(Exception):
 
 
 class Handler:
-    def __init__(self, directory: Directory, service: Service, tally: Tally) -> None:
+    def __init__(
+        self, directory: Directory, service: Service, tally: Tally, watches: Watches
+    ) -> None:
         self._directory = directory
         self._service = service
         self._tally = tally
+        self._watches = watches
         self._health = Health(directory)
-        # Until a request is authenticated, only its address says whose it is.
-        self._by_address = Queue(crowded=CROWDED, share=16)
+        self._calls = Queue(crowded=CROWDED, share=16)
         self._exchanges = Queue(crowded=0, share=4)
         self._request_limit = 0
 
@@ -52,7 +63,7 @@ class Handler:
             facts["outcome"] = rejected.reason
         seconds, status = time.perf_counter() - started, response.status
         self._tally.count(facts["operation"], facts["outcome"], seconds)
-        if facts["operation"] != "health" or status != 200:
+        if facts["operation"] not in _ROUTINE or facts["outcome"] not in _UNEVENTFUL:
             log("request", logging.INFO, **facts, status=status, ms=round(seconds * 1000, 2))
         return response
 
@@ -61,27 +72,37 @@ class Handler:
             response = await self._health.answer()
             facts.update(operation="health", outcome="ok" if response.status == 200 else "failing")
             return response
-        if (request.method, request.path) != ("POST", messages.PATH):
+        if (request.method, request.path) != ("POST", envelope.PATH):
             raise _Rejected(404, "not found")
-        message = await self._read(request, facts["client"])
-        answer = await self._by_address.run(facts["client"], partial(self._begin, message))
-        if isinstance(answer, Request):
-            answer = await self._exchanges.run(
-                answer.device.id, partial(self._service.serve, answer)
-            )
+        body, service = await self._read(request, facts["client"]), self._service
+        # Without a pass, only its address says whose a request is.
+        visit = service.door.open(body) or await self._calls.run(
+            facts["client"], partial(service.door.open_without_pass, body)
+        )
+        answer = await self._answer(visit)
+        if answer.outcome == Status.QUIET:
+            with (
+                self._watches.hold(visit.holder.device_id, visit.sender) as news,
+                set_aside(request),
+            ):
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(news.wait(), envelope.WATCH_SECONDS)
+                answer = await self._answer(visit)
         facts.update(device=answer.device, operation=answer.operation, outcome=answer.outcome)
         return web.Response(body=answer.body)
 
-    def _begin(self, message: bytes) -> Answer | Request:
-        request = self._service.admit(message)
-        return request if request.is_slow else self._service.serve(request)
+    async def _answer(self, visit: Visit) -> Answer:
+        begun = await self._calls.run(visit.sender, partial(self._service.begin, visit))
+        if isinstance(begun, Admitted):
+            return await self._exchanges.run(visit.sender, partial(self._service.finish, begun))
+        return begun
 
     async def _read(self, request: web.BaseRequest, client: str) -> bytes:
         if (length := request.content_length) is None:
             raise _Rejected(411, "length required")
         if length > self._request_limit:
             # A larger scheme may have been enabled since the limit was last read.
-            self._request_limit = await self._by_address.run(client, self._read_limit)
+            self._request_limit = await self._calls.run(client, self._read_limit)
             if length > self._request_limit:
                 raise _Rejected(413, "too large")
         if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
@@ -94,7 +115,8 @@ class Handler:
 
     def _read_limit(self) -> int:
         with self._directory.store.reading() as records:
-            return records.meta().request_limit
+            # Twice, as 0.1 stored a limit that had no room for prekeys and statements.
+            return 2 * records.decisions.meta().request_limit
 
 
 def _rejection(error: Exception) -> _Rejected:

@@ -20,7 +20,7 @@ class Health:
     def __init__(self, directory: Directory) -> None:
         self._store = Shared(partial(_failure, checks.check_store, directory))
         self._vault = Shared(partial(_failure, checks.check_vault, directory))
-        self._unlocked = Shared(partial(_failure, lambda it: it.store.unlock(), directory))
+        self._unlocked = Shared(partial(_failure, lambda it: it.unlock(), directory))
 
     async def answer(self, failing: Sequence[str] = ()) -> web.Response:
         """A KMS that is away leaves calls working, so the node is degraded, and stays in use."""

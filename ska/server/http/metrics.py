@@ -19,6 +19,7 @@ class Report(NamedTuple):
 
     pid: int
     connections: int
+    watches: int
     troubles: dict[str, int]
     requests: list[tuple[str, str, int, int, float]]
     """Operation, outcome, bucket, count and seconds."""
@@ -36,10 +37,10 @@ class Tally:
             count, total = self._requests.get(key, (0, 0))
             self._requests[key] = count + 1, total + seconds
 
-    def report(self, connections: int, troubles: Counter[str]) -> None:
+    def report(self, connections: int, watches: int, troubles: Counter[str]) -> None:
         if self._channel:
             rows = [(*key, *totals) for key, totals in self._requests.items()]
-            report = Report(os.getpid(), connections, troubles, rows)
+            report = Report(os.getpid(), connections, watches, troubles, rows)
             # If the parent is behind, the counts wait for the next report.
             with suppress(OSError):
                 self._channel.send(json.dumps(report).encode(), socket.MSG_DONTWAIT)

@@ -60,10 +60,10 @@ class _Monitor:
         self._troubles: Counter[str] = Counter()
         self._buckets: dict[str, list[int]] = {}
         self._seconds: dict[str, float] = {}
-        self._workers: dict[int, tuple[float, int]] = {}
+        self._workers: dict[int, tuple[float, Report]] = {}
 
     def add(self, report: Report) -> None:
-        self._workers = self._live_workers() | {report.pid: (time.monotonic(), report.connections)}
+        self._workers = self._live_workers() | {report.pid: (time.monotonic(), report)}
         self._troubles.update(report.troubles)
         for operation, outcome, bucket, count, seconds in report.requests:
             self._requests[operation, outcome] += count
@@ -100,8 +100,10 @@ class _Monitor:
         yield seconds
         workers = self._live_workers().values()
         yield GaugeMetricFamily("ska_workers", "Workers that are running.", len(workers))
-        connections = sum(count for _, count in workers)
+        connections = sum(report.connections for _, report in workers)
         yield GaugeMetricFamily("ska_connections", "Open connections.", connections)
+        watches = sum(report.watches for _, report in workers)
+        yield GaugeMetricFamily("ska_watches", "Watches that wait for news.", watches)
         for trouble, (name, summary) in _TROUBLES.items():
             yield CounterMetricFamily(name, summary, self._troubles[trouble])
         yield GaugeMetricFamily(
@@ -109,14 +111,15 @@ class _Monitor:
         )
         yield from self._stored
 
-    def _live_workers(self) -> dict[int, tuple[float, int]]:
+    def _live_workers(self) -> dict[int, tuple[float, Report]]:
         since = time.monotonic() - _SILENCE_SECONDS
         return {pid: report for pid, report in self._workers.items() if report[0] > since}
 
     def _of_store(self) -> list[Metric]:
         try:
             with self._directory.store.reading() as records:
-                counts = records.devices.counts()
+                counts = records.devices.counts() | {"waiting": records.rejoins.rows.count()}
+                halted = bool(records.decisions.meta().halted)
                 links, events = records.links.rows.count(), records.audit.rows.count()
         except SkaError:
             return []
@@ -125,6 +128,7 @@ class _Monitor:
             devices.add_metric([status], count)
         return [
             devices,
-            GaugeMetricFamily("ska_links", "Uncollected offers, and links to the server.", links),
+            GaugeMetricFamily("ska_halted", "Whether the server waits for `ska confirm`.", halted),
+            GaugeMetricFamily("ska_links", "Offers and links that the server knows of.", links),
             GaugeMetricFamily("ska_audit_rows", "Rows in the audit log.", events),
         ]

@@ -36,7 +36,7 @@ def serve(
     logging.config.dictConfig(logs.CONFIG)
     with ExitStack() as stack:
         directory = stack.enter_context(Directory(path))
-        directory.store.unlock()
+        directory.unlock()
         config = directory.config
         address, count = listen or config.listen, workers or config.workers
         sock = stack.enter_context(addresses.bind(address, "with --listen"))
@@ -46,9 +46,9 @@ def serve(
         credential = open_authority(directory.path).credential("SKA key server", hosts)
         with Locked(directory.path) as locked:
             locked.replace({CREDENTIAL: credential.reveal()})
-        limit = _fit_descriptors(config.max_connections)
+        limits = _fit_descriptors(config.max_connections, config.max_watches)
         logs.log("starting", address=str(address), urls=config.urls, workers=count)
-        asyncio.run(_supervise(directory, sock, monitoring, count, limit, make_observer))
+        asyncio.run(_supervise(directory, sock, monitoring, count, limits, make_observer))
         directory.store.database.flush()
     logs.log("stopped")
 
@@ -58,7 +58,7 @@ async def _supervise(
     sock: socket.socket,
     monitoring: socket.socket | None,
     count: int,
-    limit: int,
+    limits: tuple[int, int],
     make_observer: Callable[[], Observer],
 ) -> None:
     stop = asyncio.Event()
@@ -70,7 +70,7 @@ async def _supervise(
             from ska.server.http import monitor
 
             channel = await stack.enter_async_context(monitor.serving(directory, monitoring))
-        work = partial(_work, directory.path, sock, limit, _GRACE_SECONDS, channel, make_observer)
+        work = partial(_work, directory.path, sock, limits, _GRACE_SECONDS, channel, make_observer)
         keepers = [asyncio.create_task(_keep_worker(work)) for _ in range(count)]
         stopping = asyncio.create_task(stop.wait())
         done, _ = await asyncio.wait([stopping, *keepers], return_when=asyncio.FIRST_COMPLETED)
@@ -110,8 +110,9 @@ async def _keep_worker(work: Callable[[], None]) -> None:
         replacement = True
 
 
-def _fit_descriptors(wanted: int) -> int:
-    """Raise the limit on open files, and return how many connections it allows."""
+def _fit_descriptors(connections: int, watches: int) -> tuple[int, int]:
+    """Raise the limit on open files, and return how many of each it allows."""
+    wanted = connections + watches
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     needed = wanted + _OWN_FILES
     if soft != resource.RLIM_INFINITY and soft < needed:
@@ -123,7 +124,8 @@ def _fit_descriptors(wanted: int) -> int:
         if soft < 2 * _OWN_FILES and soft < needed:
             raise ConfigError(f"only {soft} files may be open; raise that with `ulimit -n`")
         if (allowed := soft - _OWN_FILES) < wanted:
-            message = "the limit on open files lowers max_connections; raise it with `ulimit -n`"
-            logs.log(message, logging.WARNING, max_connections=allowed)
-            return allowed
-    return wanted
+            connections = min(connections, max(allowed - watches, allowed // 2))
+            watches = allowed - connections
+            message = "the limit on open files lowers these settings; raise it with `ulimit -n`"
+            logs.log(message, logging.WARNING, max_connections=connections, max_watches=watches)
+    return connections, watches

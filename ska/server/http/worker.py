@@ -20,8 +20,9 @@ from ska.protocol.observer import Observer
 from ska.server.directory import CA, CREDENTIAL, Directory
 from ska.server.http.handler import Handler
 from ska.server.http.metrics import Tally
-from ska.server.service import upkeep
+from ska.server.http.watches import Watches
 from ska.server.service.answers import Service
+from ska.server.service.upkeep import Upkeep
 
 _UPKEEP_SECONDS = 5
 _REPORT_SECONDS = 0.25
@@ -30,7 +31,7 @@ _REPORT_SECONDS = 0.25
 def run(
     path: Path,
     sock: socket.socket,
-    limit: int,
+    limits: tuple[int, int],
     grace: float,
     channel: socket.socket | None,
     make_observer: Callable[[], Observer],
@@ -45,7 +46,7 @@ def run(
         keeper = threading.Thread(target=_keep_up, args=(directory, service, stopped))
         keeper.start()
         try:
-            uvloop.run(_serve(directory, service, sock, limit, grace, Tally(channel)))
+            uvloop.run(_serve(directory, service, sock, limits, grace, Tally(channel)))
         finally:
             stopped.set()
             keeper.join()
@@ -56,7 +57,7 @@ def _open(path: Path) -> Directory:
         try:
             with ExitStack() as stack:
                 directory = stack.enter_context(Directory(path))
-                directory.store.unlock()
+                directory.unlock()
                 stack.pop_all()
                 return directory
         except SkaError as error:
@@ -70,20 +71,24 @@ async def _serve(
     directory: Directory,
     service: Service,
     sock: socket.socket,
-    limit: int,
+    limits: tuple[int, int],
     grace: float,
     tally: Tally,
 ) -> None:
     stop = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
     tls = listener.server_context((directory.path / CA).read_text(), directory.path / CREDENTIAL)
-    handler, idle = Handler(directory, service, tally), directory.config.client_timeout
+    limit, watches = limits[0], Watches(directory, limits[1])
+    handler, idle = Handler(directory, service, tally, watches), directory.config.client_timeout
+    polling = asyncio.create_task(watches.poll())
     async with listener.Listener(sock, handler, tls, limit=limit, idle=idle, grace=grace) as door:
         while not stop.is_set():
-            tally.report(door.connections, door.troubles)
+            tally.report(door.connections, watches.count, door.troubles)
             with suppress(TimeoutError):
                 async with asyncio.timeout(_REPORT_SECONDS if tally.is_wanted else None):
                     await stop.wait()
+        polling.cancel()
+        watches.wake_all()
 
 
 def _follow_parent() -> None:
@@ -94,10 +99,11 @@ def _follow_parent() -> None:
 
 
 def _keep_up(directory: Directory, service: Service, stopped: threading.Event) -> None:
+    upkeep = Upkeep(directory)
     while not stopped.is_set():
         service.throttle.forget_idle()
         try:
-            upkeep.run(directory)
+            upkeep.run()
         except SkaError as error:
             logs.log(str(error), logging.ERROR)
         except Exception:

@@ -23,6 +23,7 @@ def check_vault(directory: Directory) -> None:
         keys = records.wrap_keys.current(records.wrap_keys.kems())
         handles = records.wrap_keys.handles(key.id for key in keys)
     vault.release(storage.handle, storage.protected)
+    directory.release_keystone()
     share = Secret(os.urandom(KEY_BYTES))
     boxes = {key.kem: shares.wrap(key, share, b"", 0) for key in keys}
     try:

@@ -5,15 +5,22 @@ import threading
 from contextlib import nullcontext
 
 from ska.errors import Malformed, Refused
-from ska.protocol import exchange
+from ska.protocol import envelope, exchange, labels
 from ska.protocol import observer as stages
+from ska.protocol.chain import Chain
 from ska.protocol.crypto.secret import Secret
+from ska.protocol.envelope import Pass
 from ska.protocol.exchange import Agreement, Proposal
 from ska.protocol.links import Span
 from ska.protocol.observer import Observer
 from ska.protocol.reasons import Reason
+from ska.protocol.rejoin import Papers, Ticket
 from ska.protocol.scheme import Terms
+from ska.protocol.tree import Link
+from ska.server.config import Config
 from ska.server.directory import Directory
+from ska.server.store.records import Records
+from ska.server.store.rows import THE_SERVER, DeviceRow, LinkRow
 
 
 class Granter:
@@ -50,3 +57,20 @@ class Granter:
             return exchange.create_grant(
                 scheme, proposal, combined, derived, root, span, counter, os.urandom
             )
+
+
+def papers(directory: Directory, device: DeviceRow, chain: Chain) -> Papers:
+    holder = Pass(device.id, device.prekey, envelope.door_key(chain.mac_key))
+    record = device.terms, device.fingerprint, device.group_names, device.prekey, device.floor
+    return Papers(
+        holder.seal(directory.key(labels.PASS_KEY), os.urandom),
+        Ticket(*record, chain.recovery_secret).seal(directory.key(labels.TICKET_KEY), os.urandom),
+    )
+
+
+def keep_server_link(records: Records, config: Config, device: DeviceRow, link: Link) -> None:
+    """Past the limit the oldest goes, so that a rekey is never refused for want of room."""
+    row = LinkRow(device.id, THE_SERVER, link.id, link.expires, fetched=1)
+    if not records.links.rows.add(records.links.holding(row, link.nodes)):
+        raise Refused(Reason.DUPLICATE)
+    records.links.trim_to_server(device.id, config.max_links)

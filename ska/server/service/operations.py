@@ -10,98 +10,133 @@ from typing import assert_never
 from ska.common.logs import log
 from ska.errors import Malformed, Refused
 from ska.protocol import links
-from ska.protocol.calls import Chain
+from ska.protocol.chain import Chain
 from ska.protocol.crypto.secret import KEY_BYTES, Secret
 from ska.protocol.encoding import join
 from ska.protocol.links import Party, Span
-from ska.protocol.operations import Deposit, Fetch, Lookup, Renew, WrapKeys
+from ska.protocol.operations import (
+    AskPapers,
+    Deposit,
+    Fetch,
+    Fetched,
+    Found,
+    Issued,
+    Lookup,
+    Renew,
+    WrapKeys,
+)
 from ska.protocol.reasons import Reason
-from ska.protocol.tree import Link
-from ska.server.config import Config
+from ska.protocol.structures import pack
+from ska.protocol.sync import Sync
+from ska.server.directory import Directory
+from ska.server.service import granting, peers
+from ska.server.service.reconciling import Reconciler
 from ska.server.store.records import Records
-from ska.server.store.rows import ACTIVE, THE_SERVER, DeviceRow, LinkRow
+from ska.server.store.rows import SUSPENDED, DeviceRow, LinkRow, MetaRow
 from ska.server.store.tables import DamagedRecord
 
-# What the caller hears if another's record is damaged. With no reply, it could make no other call.
-_IF_DAMAGED = {Fetch: Reason.UNKNOWN_LINK, WrapKeys: Reason.VAULT, Renew: Reason.VAULT}
+Quick = Lookup | Deposit | Fetch | Renew | WrapKeys | AskPapers | Sync
+# A pair has a link and its successor, and those that a rekey by hand has dropped.
+_OFFERS_PER_PEER = 4
 
 
 class Operations:
-    def __init__(self, records: Records, config: Config, caller: DeviceRow, now: int) -> None:
-        self._records = records
-        self._config = config
-        self._caller = caller
+    def __init__(
+        self, records: Records, directory: Directory, meta: MetaRow, caller: DeviceRow, now: int
+    ) -> None:
+        self.caller = caller
+        """As it must be saved."""
+        self._records, self._directory, self._meta, self._now = records, directory, meta, now
+        self._config = directory.config
         self._terms = caller.read_terms()
-        self._now = now
 
-    def perform(self, call: Lookup | Deposit | Fetch | Renew | WrapKeys, chain: Chain) -> bytes:
+    def perform(self, call: Quick, chain: Chain) -> bytes:
+        if self._meta.halted and not isinstance(call, Sync):
+            raise Refused(Reason.HALTED)
         try:
             match call:
+                case Sync():
+                    work = Reconciler(
+                        self._records, self._config, self._meta, self.caller, self._now
+                    )
+                    result, self.caller = pack(work.sync(call)), work.caller
+                    return result
                 case Lookup():
-                    return self._records.devices.identity(self._peer(call.peer))
+                    return pack(self._lookup(call))
                 case Deposit():
-                    return self._offer(call.signed)
+                    return self._offer(call)
                 case Fetch():
-                    return self._fetch(call)
+                    return pack(self._fetch(call))
                 case Renew():
                     span = Span.starting(self._now, self._config.link_lifetime, os.urandom)
-                    self.keep_server_link(links.server_link(chain.key, span))
+                    link = links.server_link(chain.key, span)
+                    granting.keep_server_link(self._records, self._config, self.caller, link)
                     return span.encode()
                 case WrapKeys():
                     keys = self._records.wrap_keys.current(self._terms.scheme.wrap_kems)
                     return join(*(key.public for key in keys))
+                case AskPapers():
+                    identity = self._records.devices.identity(self.caller).identity
+                    return pack(
+                        Issued(granting.papers(self._directory, self.caller, chain), identity)
+                    )
             assert_never(call)
         except DamagedRecord as error:
+            # With no reply, the caller could make no other call.
             log(str(error), logging.ERROR)
             self._records.audit.add_repeatable(self._now, "damaged record", "", str(error))
-            raise Refused(_IF_DAMAGED.get(type(call), Reason.UNKNOWN_PEER)) from None
+            raise Refused(Reason.DAMAGED) from None
 
-    def keep_server_link(self, link: Link) -> None:
-        self._keep(THE_SERVER, link.id, link.expires, link.nodes)
+    def _lookup(self, call: Lookup) -> Found:
+        peer = self._peer(call.peer, call.pinned)
+        keys = self._records.devices.identity(peer)
+        prekey = keys.prekey if peer.prekey > call.prekey else b""
+        return Found(b"" if call.pinned else keys.identity, prekey, self._config.link_lifetime)
 
-    def _offer(self, signed: bytes) -> bytes:
+    def _offer(self, call: Deposit) -> bytes:
         # The collector checks the signatures: here the call itself proves who offers.
-        offer, caller = links.unverified_offer(signed), self._caller
+        offer, caller, stored = (
+            links.unverified_offer(call.signed),
+            self.caller,
+            self._records.links,
+        )
         if offer[:2] != (self._terms.deployment, Party(caller.name, caller.fingerprint)):
             raise Malformed
-        peer = self._peer(offer.collector.name)
-        if peer.fingerprint != offer.collector.fingerprint:
-            raise Refused(Reason.IDENTITY)
+        peer = self._peer(*offer.collector)
+        if offer.prekey != peer.prekey:
+            raise Refused(Reason.PREKEY)
         offer.span.check(self._now, self._config.link_lifetime)
+        offers, others = stored.count_offers(caller.id, peer.id, self._now)
+        most = self._config.max_links
+        if others >= most or offers - (call.replaces is not None) >= _OFFERS_PER_PEER * most:
+            raise Refused(Reason.LIMIT)
         part = os.urandom(KEY_BYTES)
-        self._keep(peer.id, offer.span.id, offer.span.expires, Secret(signed), Secret(part))
+        row = LinkRow(caller.id, peer.id, offer.span.id, offer.span.expires, prekey=offer.prekey)
+        if not stored.rows.add(stored.holding(row, Secret(call.signed), Secret(part))):
+            raise Refused(Reason.DUPLICATE)
+        for old, _, _ in stored.between(caller.id, peer.id):
+            if old.id == call.replaces != row.id and not old.fetched:
+                stored.rows.remove(old)
+        self._records.notices.add([(peer.id, caller.name)])
         return part
 
-    def _fetch(self, call: Fetch) -> bytes:
-        peer, stored = self._peer(call.issuer), self._records.links
-        if call.pinned and call.pinned != peer.fingerprint:
-            raise Refused(Reason.IDENTITY)
-        row = stored.rows.get(peer.id, self._caller.id, call.link_id)
-        if row is None or row.expires <= self._now:
+    def _fetch(self, call: Fetch) -> Fetched:
+        peer, stored = self._peer(call.issuer, call.pinned), self._records.links
+        row = stored.rows.get(peer.id, self.caller.id, call.link_id)
+        if row is None or row.fetched or row.expires <= self._now:
             raise Refused(Reason.UNKNOWN_LINK)
         signed, part = (secret.reveal() for secret in stored.secrets(row))
-        links.unverified_offer(signed).span.check(call.now, self._config.link_lifetime)
-        result = join(self._records.devices.identity(peer), signed, part)
-        stored.rows.remove(row)
-        return result
+        identity = b"" if call.pinned else self._records.devices.identity(peer).identity
+        stored.mark_fetched(row)
+        self._records.notices.add([(peer.id, self.caller.name)])
+        return Fetched(identity, signed, part)
 
-    def _peer(self, name: str) -> DeviceRow:
-        peer, caller = self._records.devices.named(name), self._caller
-        # One answer for all of these, so that a device learns nothing of other groups.
-        if not peer or peer.status != ACTIVE or peer.id == caller.id:
-            raise Refused(Reason.UNKNOWN_PEER)
-        scheme = peer.read_terms().scheme
-        if not peer.groups & caller.groups or not self._config.allows(scheme):
-            self._records.audit.add_repeatable(self._now, "link denied", caller.name, name)
-            raise Refused(Reason.UNKNOWN_PEER)
-        if scheme.strength != self._terms.scheme.strength:
-            raise Refused(Reason.STRENGTH)
+    def _peer(self, name: str, pinned: bytes) -> DeviceRow:
+        try:
+            peer = peers.find(self._records, self._config, self.caller, name, pinned)
+        except peers.Denied:
+            self._records.audit.add_repeatable(self._now, "link denied", self.caller.name, name)
+            raise
+        if peer.status == SUSPENDED:
+            raise Refused(Reason.PEER_SUSPENDED)
         return peer
-
-    def _keep(self, collector: bytes, link_id: int, expires: int, *secrets: Secret) -> None:
-        stored = self._records.links
-        if stored.count_of(self._caller.id) >= self._config.max_links:
-            raise Refused(Reason.LIMIT)
-        row = LinkRow(self._caller.id, collector, link_id, expires)
-        if not stored.rows.add(stored.holding(row, *secrets)):
-            raise Refused(Reason.DUPLICATE)

@@ -5,6 +5,8 @@ from collections.abc import Hashable
 
 from ska.common.clock import Clock
 
+EXCHANGE_WEIGHT = 20
+"""What an enrolment, a rekey or a rejoin is charged, in calls."""
 _BURST_SECONDS = 4
 
 

@@ -1,34 +1,50 @@
-"""Dropping what has run out: links, audit rows and retired keys."""
+"""Dropping what has run out: audit rows, links, old records and retired keys."""
 
+from ska.protocol.links import MAX_LIFETIME
 from ska.server.directory import Directory
-
-_DAY = 86_400
-
-
-def run(directory: Directory) -> None:
-    purge(directory)
-    directory.store.unlock()
-    destroy_retired_keys(directory)
+from ska.server.service.timekeeping import DAY, Readings, Timekeeper
 
 
-def purge(directory: Directory) -> None:
-    now = directory.now()
-    with directory.store.reading() as records:
-        expired = records.links.has_expired(now)
-        surplus = records.audit.surplus(directory.config.max_audit_rows)
-    if expired or surplus:
-        with directory.store.writing() as records:
-            records.links.drop_expired(now)
-            records.audit.drop_through(surplus)
+class Upkeep:
+    def __init__(self, directory: Directory) -> None:
+        self._directory = directory
+        self._timekeeper = Timekeeper(directory)
 
+    def run(self) -> None:
+        """Call it every few seconds."""
+        self._trim_audit()
+        if readings := self._timekeeper.tick():
+            self._purge(readings)
+            self._destroy_retired_keys(readings)
+        self._directory.unlock()
+        with self._directory.store.reading() as records:
+            records.check_keys()
 
-def destroy_retired_keys(directory: Directory) -> None:
-    with directory.store.reading() as records:
-        due = records.due_keys(directory.now(), directory.config.backup_days * _DAY)
-    for row in due:
-        directory.vault.destroy(row.handle)
-        with directory.store.writing() as records:
-            records.forget_key(row)
-        directory.store.database.flush()
-    with directory.store.reading() as records:
-        records.check_keys()
+    def _trim_audit(self) -> None:
+        store = self._directory.store
+        with store.reading() as records:
+            surplus = records.audit.surplus(self._directory.config.max_audit_rows)
+        if surplus:
+            with store.writing() as records:
+                records.audit.drop_through(surplus)
+
+    def _purge(self, readings: Readings) -> None:
+        store, now = self._directory.store, self._directory.now()
+        past, latest = readings.surely_past, readings.latest(now)
+        store.transact(lambda records: records.date_endings(latest))
+        if past:
+            with store.writing() as records:
+                # Only a wrong clock makes a link that expires so far ahead.
+                records.links.drop_outside(past, latest + MAX_LIFETIME + DAY)
+            # By then no peer holds a link with such a device.
+            store.transact(lambda records: records.drop_ended(past - MAX_LIFETIME, now))
+
+    def _destroy_retired_keys(self, readings: Readings) -> None:
+        directory = self._directory
+        with directory.store.reading() as records:
+            due = records.due_keys(readings.surely_past, directory.config.backup_days * DAY)
+        for row in due:
+            directory.vault.destroy(row.handle)
+            with directory.store.writing() as records:
+                records.forget_key(row, directory.now())
+            directory.store.database.flush()

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ska.errors import Malformed
+from ska.protocol import identity
 from ska.protocol.crypto.secret import Secret
 from ska.server.store import tables
 from ska.server.store.rows import ACTIVE, INVITED, REVOKED, SUSPENDED, DeviceRow, IdentityRow
@@ -36,6 +37,21 @@ class Devices:
 
     def get(self, device_id: bytes, *, lock: bool = False) -> DeviceRow | None:
         return self._sound(self.rows.survey("id = ?", device_id, lock=lock))
+
+    def sound(self, device_id: bytes) -> DeviceRow | None:
+        """`get`, for a caller to whom a damaged row is as good as none."""
+        return next((row for row, sound, _ in self.rows.survey("id = ?", device_id) if sound), None)
+
+    def name_or_nothing(self, device_id: bytes) -> str:
+        return row.name if (row := self.sound(device_id)) else ""
+
+    def holder_of(self, name: str) -> object:
+        """Return the id in the row that holds a name, whether or not the row is sound."""
+        return self.rows.scalar("id", f"name = ? AND {_HOLDS_NAME}", name)
+
+    def revoked_as(self, name: str) -> list[DeviceRow]:
+        found = self.rows.survey(f"name = ? AND status = '{REVOKED}'", name)
+        return [row for row, sound, _ in found if sound]
 
     def named(self, name: str, *, lock: bool = False) -> DeviceRow | None:
         """Return the device or invite that holds a name. A revoked one holds none."""
@@ -72,10 +88,10 @@ class Devices:
         generation, sealed = self._storage_keys.seal((row.id,), keys, generation)
         return row._replace(generation=generation, secrets=sealed)
 
-    def identity(self, row: DeviceRow) -> bytes:
+    def identity(self, row: DeviceRow) -> IdentityRow:
         return self.identities_of([row])[row.id]
 
-    def identities_of(self, page: Sequence[DeviceRow]) -> dict[bytes, bytes]:
+    def identities_of(self, page: Sequence[DeviceRow]) -> dict[bytes, IdentityRow]:
         """Return the identity of each that has enrolled."""
         found = self.sound_identities([row.id for row in page])
         for row in page:
@@ -83,19 +99,17 @@ class Devices:
                 raise damaged(row.name)
         return found
 
-    def sound_identities(self, ids: Sequence[bytes]) -> dict[bytes, bytes]:
+    def sound_identities(self, ids: Sequence[bytes]) -> dict[bytes, IdentityRow]:
         found = self.identities.survey(f"device IN ({tables.marks(ids)})", *ids)
-        return dict(row for row, sound, _ in found if sound)
+        return {row.device: row for row, sound, _ in found if sound}
 
-    def put(self, page: Sequence[DeviceRow], identities: dict[bytes, bytes]) -> None:
+    def put(self, page: Sequence[DeviceRow], identities: dict[bytes, IdentityRow]) -> None:
         """Write rows in place of any that have their ids."""
         if ids := [row.id for row in page]:
             self.rows.remove_where(f"id IN ({tables.marks(ids)})", *ids)
             self.identities.remove_where(f"device IN ({tables.marks(ids)})", *ids)
             self.rows.add(*page)
-            self.identities.add(
-                *(IdentityRow(at, identities[at]) for at in ids if at in identities)
-            )
+            self.identities.add(*(identities[at] for at in ids if at in identities))
 
     def erase(self, row: DeviceRow) -> None:
         """Revoke, and drop the chain's key. The MAC keys stay, to tell the device why."""
@@ -112,7 +126,10 @@ class Devices:
         for each in found:
             if self.name_of(each) == name:
                 self.rows.remove(each.row)
-                bare.append(DeviceRow(each.row.id, name, REVOKED, "", b"", now, now))
+                row = DeviceRow(each.row.id, name, REVOKED, "", b"", now, now, now)
+                for keys in self.sound_identities([row.id]).values():
+                    row = row._replace(fingerprint=identity.fingerprint(keys.identity))
+                bare.append(row)
         self.rows.add(*bare)
         return bare
 

@@ -15,6 +15,7 @@ from ska.protocol.scheme import Terms
 from ska.protocol.shares import WrapKey
 from ska.server.store import rows, schema, tables
 from ska.server.store.database import Cursor, Database, Row
+from ska.server.store.decisions import Decisions
 from ska.server.store.tables import Rows, Session, Table
 
 Named = dict[str, Any]
@@ -24,6 +25,15 @@ def _from_1(table: str, row: Named) -> Named:
     if table == "devices":
         # With these names gone, a 0.1 server that still runs fails, and writes no untagged row.
         row["last_request"], row["last_reply"] = row.pop("request_digest"), row.pop("reply")
+        row |= {"prekey": 0, "floor": 0, "era": b"", "walk": b"", "version": ""}
+        row |= {"synced": None, "wall_clock": None, "ended": None}
+    elif table == "ska_meta":
+        # The caller of `migrate` supplies the keystone.
+        row |= {"keystone": b"", "era": b"first", "decision": bytes(16), "epoch": 0, "halted": 0}
+    elif table == "identities":
+        row |= {"prekey": b""}
+    elif table == "links":
+        row |= {"fetched": int(row["collector"] == b""), "prekey": 0}
     return row
 
 
@@ -65,19 +75,20 @@ def is_untagged(database: Database) -> bool:
     return bool(columns) and "tag" not in columns
 
 
-def migrate(database: Database, row_key: Secret, *, trusted: bool) -> None:
-    """Do nothing if another process got there first. Rows that are not `trusted` get no tag."""
+def migrate(database: Database, row_key: Secret, keystone: bytes, *, trusted: bool) -> bool:
+    """Return False if another process got there first. Rows that are not `trusted` get no tag."""
     with database.exclusive(schema.TABLES) as cursor:
         sql = "SELECT MIN(format) FROM ska_meta"
         if (found := 1 if is_untagged(database) else cursor.query(sql)[0][0]) == schema.FORMAT:
-            return
+            return False
         old = {table: columns for table in tables.ALL if (columns := database.columns(table.name))}
         for index in schema.INDEXES:
             cursor.execute(f"DROP INDEX IF EXISTS {index}")
         for table in old:
             cursor.execute(f"ALTER TABLE {table.name} RENAME TO old_{table.name}")
         schema.create(database, cursor)
-        copier = Copier(Session(cursor, row_key, ""), found, trusted=trusted)
+        session = Session(cursor, row_key, "")
+        copier = Copier(session, found, trusted=trusted)
         for table, columns in old.items():
             try:
                 copier.copy(table, _pages(cursor, table, columns))
@@ -87,7 +98,11 @@ def migrate(database: Database, row_key: Secret, *, trusted: bool) -> None:
                     "move the store away or empty its database, then run `ska restore`"
                 ) from None
             cursor.execute(f"DROP TABLE old_{table.name}")
+        decisions = Decisions(session)
+        if meta := decisions.sound_meta():
+            decisions.change_meta(meta, meta._replace(keystone=keystone))
     database.flush()
+    return True
 
 
 class Copier:

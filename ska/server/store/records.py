@@ -5,69 +5,118 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, TypeVar
 
 from ska.protocol.crypto.secret import Secret
-from ska.server.store import schema
+from ska.protocol.links import MAX_LIFETIME
+from ska.server.store import notices, schema
 from ska.server.store.audit import Audit
 from ska.server.store.database import Cursor, Database
+from ska.server.store.decisions import REVOCATION, Decisions
 from ska.server.store.devices import Devices
 from ska.server.store.links import Links
-from ska.server.store.rows import DeviceRow, MetaRow, StorageKeyRow, WrapKeyRow
-from ska.server.store.sealing import SETTLING_SECONDS, StorageKeys
-from ska.server.store.tables import META, DamagedRecord, LostRace, Rows, Session
+from ska.server.store.notices import Notices
+from ska.server.store.rejoins import Rejoins
+from ska.server.store.rows import INVITED, REVOKED, DeviceRow, StorageKeyRow, WrapKeyRow
+from ska.server.store.sealing import StorageKeys
+from ska.server.store.tables import READINGS, REPORTS, DamagedRecord, LostRace, Rows, Session
 from ska.server.store.wrap_keys import WrapKeys
 from ska.server.vault import Vault
 
 T = TypeVar("T")
 
+_BATCH = 1000
+
 
 class Records:
     def __init__(self, session: Session, vault: Vault, released: dict[int, Secret]) -> None:
         self.session = session
-        self._meta = Rows(session, META)
+        self.decisions = Decisions(session)
         self.storage_keys = StorageKeys(session, vault, released)
         self.wrap_keys = WrapKeys(session)
         self.devices = Devices(session, self.storage_keys)
         self.links = Links(session, self.storage_keys)
         self.audit = Audit(session)
-
-    def meta(self, *, lock: bool = False) -> MetaRow:
-        """Invites and rotations take turns, by locking this row."""
-        if not (row := self._meta.get(schema.FORMAT, lock=lock)):
-            raise self._meta.damaged()
-        return row
-
-    def claim(self, deployment: bytes, request_limit: int) -> None:
-        """Mark the store as this deployment's, whatever it said."""
-        limits = [row.request_limit for row, sound, _ in self._meta.survey() if sound]
-        self._meta.remove_where("TRUE")
-        self._meta.add(MetaRow(schema.FORMAT, deployment, max([request_limit, *limits])))
+        self.rejoins = Rejoins(session, self.storage_keys)
+        self.notices = Notices(session.cursor)
+        self.reports = Rows(session, REPORTS)
+        self.readings = Rows(session, READINGS)
 
     def raise_request_limit(self, limit: int) -> None:
-        row = self.meta(lock=True)
-        self._meta.replace(row, row._replace(request_limit=max(limit, row.request_limit)))
+        row = self.decisions.meta(lock=True)
+        self.decisions.change_meta(row, row._replace(request_limit=max(limit, row.request_limit)))
 
-    def revoke(self, device: DeviceRow) -> None:
-        self.devices.erase(device)
-        # Offers to it can no longer be fetched, and go when they expire.
+    def announce_revocation(self, device: DeviceRow, now: int) -> None:
+        """All of a revocation but the device's own row. It needs no vault."""
+        self.decisions.add(now, REVOCATION, device)
+        peers = self.links.peers_of(device.id)
         self.links.drop_of(device.id)
+        self.rejoins.drop_of(device.id)
+        self.reports.remove_where("device = ?", device.id)
+        self.notices.add([(device.id, notices.OWN), *((peer, device.name) for peer, _ in peers)])
 
-    def due_keys(self, now: int, backup_seconds: int) -> list[WrapKeyRow | StorageKeyRow]:
-        """Return the retired keys that no open invite, record or backup needs any more."""
+    def void(self, invite: DeviceRow, now: int) -> bool:
+        """Cancel an invite that may be spent. Return whether it was still open."""
+        self.devices.erase(invite)
+        if is_open := invite.invite_expires > now:
+            self.audit.add(now, "invite voided", invite.name)
+        return is_open
+
+    def has_revoked_keys(self, name: str, fingerprint: bytes) -> bool:
+        # 0.1 left rows and no decisions.
+        rows = self.devices.revoked_as(name)
+        found = any(row.fingerprint == fingerprint for row in rows)
+        return found or self.decisions.has_revoked_keys(name, fingerprint)
+
+    def count_reports(self, device_id: bytes) -> int:
+        return self.reports.count("device = ?", device_id)
+
+    def date_endings(self, latest: int) -> None:
+        """Say when rows ended, and bring back any such time that a wrong clock put far ahead."""
+        undated = f"status = '{REVOKED}' AND (ended IS NULL OR ended > ?) LIMIT {_BATCH}"
+        for row, sound, _ in self.devices.rows.survey(undated, latest):
+            if sound:
+                self.devices.rows.replace(row, row._replace(ended=latest))
+        for rows in self._key_tables():
+            for row, sound, _ in rows.survey("retired > ?", latest + MAX_LIFETIME):
+                if sound:
+                    rows.replace(row, row._replace(retired=latest))
+
+    def drop_ended(self, before: int, now: int) -> None:
+        """Erase revoked devices and expired invites. Their decisions stay."""
+        devices = self.devices.rows
+        ended = devices.survey(f"status = '{REVOKED}' AND ended < ? LIMIT {_BATCH}", before)
+        ended += devices.survey(
+            f"status = '{INVITED}' AND invite_expires < ? LIMIT {_BATCH}", before
+        )
+        for row in (row for row, sound, _ in ended if sound):
+            if row.keyed and not self.decisions.has_revoked(row.id):
+                self.decisions.add(now, REVOCATION, row)
+            devices.remove(row)
+            self.devices.identities.remove_where("device = ?", row.id)
+            self.notices.clear_all(row.id)
+            self.audit.add(now, "record erased" if row.keyed else "invite erased", row.name)
+        self.rejoins.rows.remove_where("asked < ?", before)
+
+    def due_keys(self, past: int, backup_seconds: int) -> list[WrapKeyRow | StorageKeyRow]:
+        """Return the retired keys that no open invite, record or backup needs any more.
+
+        `past` is a time that has surely come.
+        """
         due: list[WrapKeyRow | StorageKeyRow] = []
-        for wrap, sound, _ in self.wrap_keys.rows.survey("retired IS NOT NULL"):
-            if sound and not self.devices.has_open_invite(now, wrap.retired or 0):
+        for wrap, sound, _ in self.wrap_keys.rows.survey("retired < ?", past):
+            if sound and not self.devices.has_open_invite(past, wrap.retired or 0):
                 due.append(wrap)
-        before = now - max(backup_seconds, SETTLING_SECONDS)
-        for key, sound, _ in self.storage_keys.rows.survey("retired < ?", before):
-            sealed = self.devices.rows, self.links.rows
+        for key, sound, _ in self.storage_keys.rows.survey("retired < ?", past - backup_seconds):
+            sealed = self.devices.rows, self.links.rows, self.rejoins.rows
             if sound and not any(rows.any("generation = ?", key.generation) for rows in sealed):
                 due.append(key)
         return due
 
-    def forget_key(self, row: WrapKeyRow | StorageKeyRow) -> None:
+    def forget_key(self, row: WrapKeyRow | StorageKeyRow, now: int) -> None:
         if isinstance(row, WrapKeyRow):
             self.wrap_keys.rows.remove(row)
+            self.audit.add(now, "key erased", "", f"a wrap key for {row.kem}")
         else:
             self.storage_keys.rows.remove(row)
+            self.audit.add(now, "key erased", "", "a storage key; its backups no longer open")
 
     def check_keys(self) -> None:
         for rows in self._key_tables():
@@ -161,6 +210,7 @@ class Store:
             tables: list[tuple[Callable[[Records], Rows[Any]], int]] = [
                 (lambda records: records.devices.rows, 1),
                 (lambda records: records.links.rows, 3),
+                (lambda records: records.rejoins.rows, 2),
             ]
             for rows_of, width in tables:
                 for page in rows_of(reader).pages("generation NOT IN (0, ?)", generation):

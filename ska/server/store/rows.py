@@ -14,6 +14,7 @@ REVOKED = "revoked"
 
 THE_SERVER = b""
 """The collector of a link from a device to the server."""
+NO_DECISION = bytes(16)
 
 
 class MetaRow(NamedTuple):
@@ -21,6 +22,15 @@ class MetaRow(NamedTuple):
     deployment: bytes
     request_limit: int
     """The longest request of any scheme that has had an invite."""
+    keystone: bytes
+    era: bytes = b"first"
+    """Changes when the store's links can no longer be relied on."""
+    decision: bytes = NO_DECISION
+    """The id of the latest."""
+    epoch: int = 0
+    """Grows with each confirmation that answers for what the store may have lost."""
+    halted: int = 0
+    """Unless 0, one more than the highest epoch in which a lost decision was shown."""
 
 
 class StorageKeyRow(NamedTuple):
@@ -60,6 +70,20 @@ class DeviceRow(NamedTuple):
     last_request: bytes = b""
     """The digest of the request that `last_reply` answers."""
     last_reply: bytes = b""
+    prekey: int = 0
+    """The number of the latest."""
+    floor: int = 0
+    """Links to a prekey below this must be renewed."""
+    era: bytes = b""
+    """Unless this is the store's, the device must state all its links."""
+    walk: bytes = b""
+    """Set while it is doing so."""
+    version: str = ""
+    synced: int | None = None
+    wall_clock: int | None = None
+    """The device's own time at `synced`."""
+    ended: int | None = None
+    """When upkeep first saw it revoked."""
 
     def __repr__(self) -> str:
         return f"<DeviceRow {self.name}>"
@@ -75,10 +99,12 @@ class DeviceRow(NamedTuple):
 class IdentityRow(NamedTuple):
     device: bytes
     identity: bytes
+    prekey: bytes = b""
+    """Signed; empty for prekey 0."""
 
 
 class LinkRow(NamedTuple):
-    """An offer that waits for its collector, or the server's own end of a link."""
+    """An offer that waits, a link that its collector holds, or the server's own end of one."""
 
     issuer: bytes
     collector: bytes
@@ -86,6 +112,53 @@ class LinkRow(NamedTuple):
     expires: int
     generation: int = 0
     secrets: bytes = b""
+    """Empty once an offer is fetched."""
+    fetched: int = 0
+    prekey: int = 0
+
+
+class DecisionRow(NamedTuple):
+    """Never pruned."""
+
+    id: bytes
+    at: int
+    kind: str
+    device: bytes
+    name: str
+    fingerprint: bytes
+
+
+class RejoinRow(NamedTuple):
+    """The record that a device would have if its request were confirmed."""
+
+    device: bytes
+    request: bytes
+    name: str
+    asked: int
+    terms: bytes
+    group_names: str
+    ticket_prekey: int
+    prekey: int
+    floor: int
+    identity: bytes
+    signed_prekey: bytes
+    reply: bytes
+    generation: int = 0
+    secrets: bytes = b""
+
+
+class ReportRow(NamedTuple):
+    """What a device's agent last said of its outputs to one peer."""
+
+    device: bytes
+    peer: str
+    at: int
+    outputs: bytes
+
+
+class ReadingsRow(NamedTuple):
+    id: int
+    readings: bytes
 
 
 class EventRow(NamedTuple):

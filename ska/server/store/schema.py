@@ -16,6 +16,11 @@ CREATE TABLE ska_meta (
     format BIGINT NOT NULL,
     deployment {blob} NOT NULL,
     request_limit BIGINT NOT NULL,
+    keystone {blob} NOT NULL,
+    era {blob} NOT NULL,
+    decision {blob} NOT NULL,
+    epoch BIGINT NOT NULL,
+    halted BIGINT NOT NULL,
     tag {blob} NOT NULL
 );
 CREATE TABLE storage_keys (
@@ -50,14 +55,24 @@ CREATE TABLE devices (
     fingerprint {blob} NOT NULL,
     last_request {blob} NOT NULL,
     last_reply {blob} NOT NULL,
+    prekey BIGINT NOT NULL,
+    floor BIGINT NOT NULL,
+    era {blob} NOT NULL,
+    walk {blob} NOT NULL,
+    version TEXT NOT NULL,
+    synced BIGINT,
+    wall_clock BIGINT,
+    ended BIGINT,
     tag {blob} NOT NULL
 );
 CREATE UNIQUE INDEX devices_name ON devices (name) WHERE status <> 'revoked';
 CREATE INDEX devices_invited ON devices (invite_expires) WHERE status = 'invited';
 CREATE INDEX devices_suspended ON devices (name) WHERE status = 'suspended';
+CREATE INDEX devices_revoked ON devices (name) WHERE status = 'revoked';
 CREATE TABLE identities (
     device {blob} PRIMARY KEY,
     identity {blob} NOT NULL,
+    prekey {blob} NOT NULL,
     tag {blob} NOT NULL
 );
 CREATE TABLE links (
@@ -67,10 +82,62 @@ CREATE TABLE links (
     expires BIGINT NOT NULL,
     generation BIGINT NOT NULL,
     secrets {blob} NOT NULL,
+    fetched BIGINT NOT NULL,
+    prekey BIGINT NOT NULL,
     tag {blob} NOT NULL,
     PRIMARY KEY (issuer, collector, id)
 );
 CREATE INDEX links_expiry ON links (expires);
+CREATE INDEX links_collector ON links (collector, fetched, prekey);
+CREATE TABLE decisions (
+    id {blob} PRIMARY KEY,
+    at BIGINT NOT NULL,
+    kind TEXT NOT NULL,
+    device {blob} NOT NULL,
+    name TEXT NOT NULL,
+    fingerprint {blob} NOT NULL,
+    tag {blob} NOT NULL
+);
+CREATE INDEX decisions_device ON decisions (device) WHERE kind = 'revocation';
+CREATE INDEX decisions_name ON decisions (name) WHERE kind = 'revocation';
+CREATE TABLE rejoins (
+    device {blob} NOT NULL,
+    request {blob} NOT NULL,
+    name TEXT NOT NULL,
+    asked BIGINT NOT NULL,
+    terms {blob} NOT NULL,
+    group_names TEXT NOT NULL,
+    ticket_prekey BIGINT NOT NULL,
+    prekey BIGINT NOT NULL,
+    floor BIGINT NOT NULL,
+    identity {blob} NOT NULL,
+    signed_prekey {blob} NOT NULL,
+    reply {blob} NOT NULL,
+    generation BIGINT NOT NULL,
+    secrets {blob} NOT NULL,
+    tag {blob} NOT NULL,
+    PRIMARY KEY (device, request)
+);
+CREATE INDEX rejoins_name ON rejoins (name);
+CREATE TABLE notices (
+    id {serial},
+    device {blob} NOT NULL,
+    peer TEXT NOT NULL
+);
+CREATE INDEX notices_device ON notices (device, peer);
+CREATE TABLE reports (
+    device {blob} NOT NULL,
+    peer TEXT NOT NULL,
+    at BIGINT NOT NULL,
+    outputs {blob} NOT NULL,
+    tag {blob} NOT NULL,
+    PRIMARY KEY (device, peer)
+);
+CREATE TABLE readings (
+    id BIGINT PRIMARY KEY,
+    readings {blob} NOT NULL,
+    tag {blob} NOT NULL
+);
 CREATE TABLE audit (
     id {serial},
     at BIGINT NOT NULL,
@@ -97,6 +164,14 @@ def drop(database: Database) -> None:
     with database.writing() as cursor:
         for table in TABLES:
             cursor.execute(f"DROP TABLE IF EXISTS {table}")
+
+
+def unverified_keystone(database: Database) -> object:
+    """It is read before its row's tag can be checked, and has a check of its own."""
+    if "keystone" not in database.columns("ska_meta"):
+        return None
+    with database.reading() as cursor:
+        return next((row[0] for row in cursor.query("SELECT keystone FROM ska_meta")), None)
 
 
 class Heading(NamedTuple):

@@ -18,8 +18,6 @@ RowKey = tuple[bytes | int, ...]
 
 # The seal has a version of its own, so that a migration of the store needs no vault.
 _SEAL_VERSION = number(1)
-# A transaction that began before a rotation may still be sealing under the old key.
-SETTLING_SECONDS = 60
 
 
 class NewKey(NamedTuple):

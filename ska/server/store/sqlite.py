@@ -36,7 +36,10 @@ class Sqlite:
 
     def __init__(self, path: Path) -> None:
         """Open a file that exists. SQLite gives its journals the same permissions."""
-        self.types: Mapping[str, str] = {"blob": "BLOB", "serial": "INTEGER PRIMARY KEY"}
+        self.types: Mapping[str, str] = {
+            "blob": "BLOB",
+            "serial": "INTEGER PRIMARY KEY AUTOINCREMENT",
+        }
         self._path = path
         self._idle: list[tuple[int, sqlite3.Connection]] = []
         self._write_lock = threading.Lock()

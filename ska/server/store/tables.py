@@ -56,9 +56,25 @@ WRAP_KEYS = Table("wrap_keys", rows.WrapKeyRow, "id", "a wrap key's record")
 DEVICES = Table("devices", rows.DeviceRow, "id", "a device's record")
 IDENTITIES = Table("identities", rows.IdentityRow, "device", "a device's identity")
 LINKS = Table("links", rows.LinkRow, "issuer collector id", "a link's record")
+DECISIONS = Table("decisions", rows.DecisionRow, "id", "a decision's record")
+REJOINS = Table("rejoins", rows.RejoinRow, "device request", "a request to rejoin")
+REPORTS = Table("reports", rows.ReportRow, "device peer", "an agent's report")
+READINGS = Table("readings", rows.ReadingsRow, "id", "the record of the clock")
 # The database numbers the events and counts their repeats. No decision rests on either.
 AUDIT = Table("audit", rows.EventRow, "id", "an event", untagged=("id", "hour", "times"))
-ALL: Sequence[Table[Any]] = META, STORAGE_KEYS, WRAP_KEYS, DEVICES, IDENTITIES, LINKS, AUDIT
+ALL: Sequence[Table[Any]] = (
+    META,
+    STORAGE_KEYS,
+    WRAP_KEYS,
+    DEVICES,
+    IDENTITIES,
+    LINKS,
+    DECISIONS,
+    REJOINS,
+    REPORTS,
+    READINGS,
+    AUDIT,
+)
 
 
 class Session(NamedTuple):

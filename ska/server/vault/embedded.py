@@ -32,10 +32,6 @@ class EmbeddedVault:
     def create(self) -> None:
         files.create(self._path, _encode({}))
 
-    def upgrade(self) -> None:
-        """Write the file in today's format."""
-        self._change({})
-
     def check(self, kem_name: str) -> None:
         kem.find(kem_name)
 

@@ -1,0 +1,48 @@
+"""Prekeys: the KEM keys to which links are offered. Each rekey replaces them.
+
+Prekey 0 is the identity's own KEM keys, for which the fingerprint vouches. Later ones are signed.
+"""
+
+from typing import NamedTuple
+
+from ska.errors import Malformed
+from ska.protocol import identity, labels
+from ska.protocol.crypto import kem
+from ska.protocol.crypto.secret import Random, Secret
+from ska.protocol.encoding import sized
+from ska.protocol.identity import Identity, Signed, Signer
+from ska.protocol.observer import NOBODY
+from ska.protocol.scheme import Terms
+from ska.protocol.structures import Digest, Id, pack, unpack
+
+
+class Prekey(NamedTuple):
+    deployment: Id
+    fingerprint: Digest
+    number: int
+    keys: tuple[bytes, ...]
+
+
+def create(
+    terms: Terms, signer: Signer, number: int, random: Random
+) -> tuple[tuple[Secret, ...], bytes]:
+    """Return the private keys, and the signed prekey."""
+    privates, publics = identity.generate_keys(terms.scheme.kems, random, NOBODY)
+    prekey = Prekey(terms.deployment, signer.fingerprint, number, publics)
+    return privates, signer.sign(labels.PREKEY, pack(prekey))
+
+
+def verify(deployment: bytes, owner: Identity, signed: bytes) -> Prekey:
+    """`signed` is empty for a device that has never rekeyed."""
+    if not signed:
+        return Prekey(deployment, owner.fingerprint, 0, owner.kem_keys)
+    prekey = unpack(Prekey, owner.verify(labels.PREKEY, signed))
+    if prekey[:2] != (deployment, owner.fingerprint) or len(prekey.keys) != len(owner.kems):
+        raise Malformed
+    for name, key in zip(owner.kems, prekey.keys, strict=True):
+        sized(key, kem.find(name).public_bytes)
+    return prekey
+
+
+def unverified(signed: bytes) -> Prekey:
+    return unpack(Prekey, unpack(Signed, signed).body)

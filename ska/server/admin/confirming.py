@@ -1,0 +1,140 @@
+"""`ska confirm`: admitting suspended devices and those that ask to rejoin, and ending a halt."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from ska.errors import InputError
+from ska.protocol import identity, names, rejoin
+from ska.server.store import notices
+from ska.server.store.devices import NO_KEY, DeviceKeys
+from ska.server.store.records import Records
+from ska.server.store.rows import (
+    ACTIVE,
+    INVITED,
+    REVOKED,
+    SUSPENDED,
+    DeviceRow,
+    EventRow,
+    IdentityRow,
+    RejoinRow,
+)
+
+
+class Confirmation:
+    def __init__(self, records: Records, now: int) -> None:
+        self._records, self._devices, self._now = records, records.devices, now
+        self._meta = records.decisions.meta(lock=True)
+        self._after_restore = False
+
+    def run(self, wanted: Sequence[str] | None) -> list[str]:
+        """`wanted` holds `NAME` or `NAME/CODE`. None stands for all that need no second look."""
+        records = self._records
+        admitted = self._all() if wanted is None else list(dict.fromkeys(map(self._one, wanted)))
+        records.audit.rows.add(
+            *(EventRow(0, self._now, "confirmed", name, "") for name in admitted)
+        )
+        if self._meta.halted:
+            self._end_halt()
+        meta = records.decisions.meta()
+        if wanted is None or self._meta.halted or self._after_restore:
+            # By the clock too, to pass epochs that the store has lost and no device has shown.
+            epoch = max(meta.epoch + 1, meta.halted, self._now)
+            records.decisions.change_meta(meta, meta._replace(epoch=epoch, halted=0))
+        records.decisions.add(self._now, "confirmation")
+        return admitted
+
+    def _all(self) -> list[str]:
+        admitted = []
+        counts = Counter(row.device for row in self._records.rejoins.each())
+        for row in self._records.rejoins.each():
+            if counts[row.device] == 1 and is_routine(row, self._devices.sound(row.device)):
+                admitted.append(self._admit(row))
+        # Its own request says that the chain in such a record is not the device's.
+        suspended = (row for row in self._devices.with_status(SUSPENDED) if row.id not in counts)
+        admitted += map(self._activate, suspended)
+        return sorted(admitted)
+
+    def _one(self, typed: str) -> str:
+        name, _, code = typed.partition("/")
+        name, code = names.normalise(name), code.strip().lower()
+        waiting = self._records.rejoins.named(name)
+        chosen = [row for row in waiting if code in ("", rejoin.code(row.request))]
+        if len(chosen) > 1:
+            choices = " or ".join(f"{name}/{rejoin.code(row.request)}" for row in chosen)
+            raise InputError(
+                f"{len(chosen)} homes ask to rejoin as {name}, so none was confirmed; "
+                f"run `ska status` on the real one, and confirm its request as {choices}"
+            )
+        if chosen:
+            return self._admit(chosen[0])
+        if code or not (row := self._devices.named(name)) or row.status != SUSPENDED:
+            raise InputError(
+                f"{typed.strip()[:90]} is not suspended or waiting, so none was confirmed; "
+                "see `ska devices`"
+            )
+        return self._activate(row)
+
+    def _activate(self, row: DeviceRow) -> str:
+        self._devices.rows.replace(row, row._replace(status=ACTIVE))
+        self._tell(row)
+        self._after_restore = True
+        return row.name
+
+    def _admit(self, request: RejoinRow) -> str:
+        records, devices, now = self._records, self._devices, self._now
+        holder, stored = devices.holder_of(request.name), devices.sound(request.device)
+        if holder not in (None, request.device):
+            raise InputError(
+                f"another device or invite holds the name {request.name}, so none was confirmed; "
+                "give that machine a new invite"
+            )
+        old = devices.keys(stored) if stored else DeviceKeys(NO_KEY, NO_KEY)
+        chain_key, mac_key = records.rejoins.secrets(request)
+        row = DeviceRow(
+            id=request.device,
+            name=request.name,
+            status=ACTIVE,
+            group_names=stored.group_names if stored else request.group_names,
+            terms=request.terms,
+            invited=stored.invited if stored else now,
+            invite_expires=0,
+            keyed=max((stored and stored.keyed) or 0, now),
+            seen=request.asked,
+            fingerprint=identity.fingerprint(request.identity),
+            last_request=request.request,
+            last_reply=request.reply,
+            prekey=request.prekey,
+            floor=request.floor,
+        )
+        keys = IdentityRow(row.id, request.identity, request.signed_prekey)
+        devices.put(
+            [devices.holding(row, DeviceKeys(chain_key, old.invite_mac_key, mac_key))],
+            {row.id: keys},
+        )
+        self._tell(row)
+        if request.floor == request.prekey:
+            records.links.drop_to(row.id)
+        records.rejoins.drop_of(row.id)
+        self._after_restore |= not stored or stored.status in (SUSPENDED, REVOKED)
+        return row.name
+
+    def _tell(self, row: DeviceRow) -> None:
+        peers = self._records.links.peers_of(row.id)
+        self._records.notices.add([(row.id, notices.OWN), *((peer, row.name) for peer, _ in peers)])
+
+    def _end_halt(self) -> None:
+        """What went back may be spent: invites, offers, and the server's ends of links."""
+        records = self._records
+        for invite in self._devices.with_status(INVITED):
+            records.void(invite, self._now)
+        records.links.drop_all()
+        records.decisions.new_era()
+        records.audit.add(self._now, "halt ended")
+
+
+def is_routine(request: RejoinRow, stored: DeviceRow | None) -> bool:
+    """Whether the ticket is from a rekey that the store has lost, of a device that it knows."""
+    if not stored or stored.status not in (ACTIVE, SUSPENDED):
+        return False
+    same = stored.fingerprint == identity.fingerprint(request.identity)
+    return same and request.ticket_prekey > stored.prekey

@@ -1,0 +1,99 @@
+"""The envelope's side of the server: opening it, hearing its stamp, and sealing the answer."""
+
+import logging
+import os
+from contextlib import suppress
+from typing import NamedTuple
+
+from ska.common.logs import log
+from ska.errors import AuthenticationFailed, Malformed
+from ska.protocol import envelope, labels
+from ska.protocol.envelope import Letter, Pass, Receipt, Stamp, Status
+from ska.protocol.scheme import ID_BYTES
+from ska.server.directory import Directory
+from ska.server.store.records import Records
+from ska.server.store.rows import MetaRow
+
+HALTED = (
+    "the key server has halted: a device has shown it a decision that its store lacks, so the "
+    "store went back in time; repeat any lost revocations, then run `ska confirm --all`"
+)
+
+
+class Visit(NamedTuple):
+    """An envelope that has opened."""
+
+    request: bytes
+    holder: Pass
+    letter: Letter
+
+    def __repr__(self) -> str:
+        return "<Visit>"
+
+    @property
+    def sender(self) -> bytes:
+        """What limits go by. It differs between a device and the thief of its spent invite."""
+        return self.request[: 4 + int.from_bytes(self.request[:4])]
+
+
+class Door:
+    def __init__(self, directory: Directory) -> None:
+        self._directory = directory
+
+    def open(self, request: bytes) -> Visit | None:
+        """Read no store. Return None if the request has a device's id in place of a pass."""
+        if len(sealed := envelope.unverified_pass(request)) == ID_BYTES:
+            return None
+        try:
+            holder = Pass.open(self._directory.key(labels.PASS_KEY), sealed)
+        except Malformed:
+            raise AuthenticationFailed from None
+        return Visit(request, holder, envelope.open_request(holder.door_key, request))
+
+    def open_without_pass(self, request: bytes) -> Visit:
+        """For invites and homes from 0.1. Only a client with a certificate may get this far."""
+        with self._directory.store.reading() as records:
+            if device := records.devices.get(envelope.unverified_pass(request)):
+                for key in filter(None, records.devices.keys(device)[1:]):
+                    holder = Pass(device.id, device.prekey, envelope.door_key(key))
+                    with suppress(AuthenticationFailed):
+                        return Visit(
+                            request, holder, envelope.open_request(holder.door_key, request)
+                        )
+        raise AuthenticationFailed
+
+    def hear(self, visit: Visit) -> MetaRow:
+        """Halt if the stamp shows a decision that the store has lost."""
+        stamp = Stamp.read(self._directory.key(labels.STAMP_KEY), visit.letter.stamp)
+        with self._directory.store.reading() as records:
+            meta = records.decisions.meta()
+            if not (stamp and _is_news(records, meta, stamp)):
+                return meta
+
+        def halt(records: Records) -> MetaRow:
+            meta = records.decisions.meta(lock=True)
+            if _is_news(records, meta, stamp):
+                if not meta.halted:
+                    log(HALTED, logging.CRITICAL)
+                    witness = records.devices.name_or_nothing(visit.holder.device_id)
+                    records.audit.add(
+                        self._directory.now(), "halted", witness, "the store went back"
+                    )
+                records.decisions.change_meta(meta, meta := meta._replace(halted=stamp.epoch + 1))
+            return meta
+
+        return self._directory.store.decide(halt)
+
+    def seal(self, visit: Visit, meta: MetaRow, status: Status, answer: bytes = b"") -> bytes:
+        stamp = Stamp(meta.decision, meta.epoch).encode(self._directory.key(labels.STAMP_KEY))
+        # A witness keeps its stamp until the halt is over, in case the store goes back again.
+        stamp = visit.letter.stamp if meta.halted else stamp
+        receipt = Receipt(status, max(int(1000 * self._directory.clock.now()), 0), stamp, answer)
+        return envelope.create_answer(visit.holder.door_key, visit.request, receipt, os.urandom)
+
+
+def _is_news(records: Records, meta: MetaRow, stamp: Stamp) -> bool:
+    """A stamp from before a confirmation is none, so that no device can halt a server at will."""
+    if stamp.decision == meta.decision or stamp.epoch < max(meta.epoch, meta.halted):
+        return False
+    return not records.decisions.knows(stamp.decision)
