@@ -14,9 +14,9 @@ from ska.server.store.devices import Devices
 from ska.server.store.links import Links
 from ska.server.store.notices import Notices
 from ska.server.store.rejoins import Rejoins
-from ska.server.store.rows import INVITED, REVOKED, DeviceRow, StorageKeyRow, WrapKeyRow
+from ska.server.store.rows import INVITED, REVOKED, DeviceRow, MetaRow, StorageKeyRow, WrapKeyRow
 from ska.server.store.sealing import StorageKeys
-from ska.server.store.tables import READINGS, REPORTS, DamagedRecord, LostRace, Rows, Session
+from ska.server.store.tables import META, READINGS, REPORTS, DamagedRecord, LostRace, Rows, Session
 from ska.server.store.wrap_keys import WrapKeys
 from ska.server.vault import Vault
 
