@@ -54,10 +54,8 @@ def apply(caller: Caller) -> None:
     except Refused as refusal:
         raise refusals.explain(refusal.reason, SERVER) from None
     opening = unpack(Opening, answer)
-    # The time passes any number that a stale home once published and the store has lost.
-    prekey_number = (
-        max(state.prekey_number, opening.prekey_number, int(1000 * caller.now().server)) + 1
-    )
+    latest = max(state.prekey_number, opening.prekey_number)
+    prekey_number = prekeys.next_number(latest, caller.now().server)
     proposed, proposal, own, signed = _propose(caller, opening.wrap_keys, secret, prekey_number)
     application = pack(Application(signed, bool(state.prekeys), proposal))
     body = rejoin.Request(
@@ -71,7 +69,8 @@ def apply(caller: Caller) -> None:
 
 def _rekey(caller: Caller, renew_links: bool) -> None:
     wrap_keys, state = caller.call(WrapKeys()), caller.state
-    authority, prekey_number = caller.chain.rekey_authority, state.prekey_number + 1
+    authority = caller.chain.rekey_authority
+    prekey_number = prekeys.next_number(state.prekey_number, caller.now().server)
     proposed, proposal, own, signed = _propose(caller, wrap_keys, authority, prekey_number)
     request = caller.request(Rekey(proposal, signed, renew_links))
     operation = RENEWING_REKEY if renew_links else NAMES[Rekey]

@@ -5,15 +5,17 @@ Prekey 0 is the identity's own KEM keys, for which the fingerprint vouches. Late
 
 from typing import NamedTuple
 
-from ska.errors import Malformed
+from ska.errors import Malformed, Refused
 from ska.protocol import identity, labels
 from ska.protocol.crypto import kem
 from ska.protocol.crypto.secret import Random, Secret
 from ska.protocol.encoding import sized
 from ska.protocol.identity import Identity, Signed, Signer
 from ska.protocol.observer import NOBODY
+from ska.protocol.reasons import Reason
 from ska.protocol.scheme import Terms
 from ska.protocol.structures import Digest, Id, pack, unpack
+from ska.protocol.tree import MAX_SKEW
 
 
 class Prekey(NamedTuple):
@@ -21,6 +23,17 @@ class Prekey(NamedTuple):
     fingerprint: Digest
     number: int
     keys: tuple[bytes, ...]
+
+
+def next_number(latest: int, now: float) -> int:
+    """The time passes any number that was once published, and that home and store have lost."""
+    return max(latest + 1, int(1000 * now))
+
+
+def check_number(number: int, latest: int, now: float) -> None:
+    """It is bounded, so that a thief cannot use the numbers up."""
+    if not latest < number <= next_number(latest, now + MAX_SKEW):
+        raise Refused(Reason.PREKEY)
 
 
 def create(

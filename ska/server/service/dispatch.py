@@ -257,9 +257,7 @@ class Dispatcher:
         number = prekeys.verify(
             terms.deployment, Identity.decode(public.identity), call.prekey
         ).number
-        # One at a time, so that a thief cannot use the numbers up.
-        if number != device.prekey + 1:
-            raise Refused(Reason.PREKEY)
+        prekeys.check_number(number, device.prekey, self._directory.now())
         terms = terms._replace(wrap_key_ids=tuple(key.id for key in current))
         agreement, grant = self._granter.grant(
             terms, device.fingerprint, chain.rekey_authority, call.proposal, chain.counter + 1

@@ -71,8 +71,7 @@ class Rejoiner:
             Application, identity.verify(labels.APPLICATION, self._request.application)
         )
         prekey = prekeys.verify(terms.deployment, identity, application.prekey)
-        if prekey.number <= max(number, ticket.prekey_number):
-            raise Refused(Reason.PREKEY)
+        prekeys.check_number(prekey.number, max(number, ticket.prekey_number), now)
         agreement, grant = granter.grant(
             terms, ticket.fingerprint, ticket.recovery, application.proposal, 0
         )
