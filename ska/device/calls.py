@@ -122,6 +122,11 @@ class Caller:
         try:
             reply = calls.consume_reply(chain, pending.request, self.send(pending.request))
         except Refused as refusal:
+            if refusal.reason is Reason.STALE and self.state.application and self.state.prekeys:
+                # The later chain may be this home's own, confirmed since it last asked.
+                self._ask_after_application(self.state.application)
+                if not self.state.pending:
+                    return refusals.KeysChanged("this device has just rejoined; try again")
             raise self._shut_out(refusal.reason) from None
         now, agreement = self.now(), None
         state = self.state._replace(
