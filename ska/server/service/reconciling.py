@@ -21,6 +21,8 @@ from ska.server.store.tables import DamagedRecord
 _PAGE = 200
 _MAX_STATEMENTS = 2000
 _MAX_VERSION = 32
+# Past this many rows for a pair, an issuer's word adds none, or it could fill the store.
+_MAX_ADOPTED = 8
 
 
 class Reconciler:
@@ -93,7 +95,7 @@ class Reconciler:
         for link in stated:
             if link.id in rows:
                 known.append(rows[link.id])
-            elif link.fetched and not has_stated:
+            elif link.fetched and not has_stated and len(rows) < _MAX_ADOPTED:
                 known.append(self._adopt(self.caller.id, peer.id, link))
                 self._to_tell.append((peer.id, self.caller.name))
         return known
