@@ -83,6 +83,10 @@ class Confirmation:
     def _admit(self, request: RejoinRow) -> str:
         records, devices, now = self._records, self._devices, self._now
         holder, stored = devices.holder_of(request.name), devices.sound(request.device)
+        if records.decisions.has_revoked(request.device):
+            raise InputError(
+                f"{request.name} was revoked, so none was confirmed; give that machine a new invite"
+            )
         if holder not in (None, request.device):
             raise InputError(
                 f"another device or invite holds the name {request.name}, so none was confirmed; "
@@ -115,6 +119,9 @@ class Confirmation:
         if request.floor == request.prekey:
             records.links.drop_to(row.id)
         records.rejoins.drop_of(row.id)
+        if not (stored and stored.keyed):
+            # Its peers' links got no rows while it was unknown, so no revocation would reach them.
+            records.decisions.new_era()
         self._after_restore |= not stored or stored.status in (SUSPENDED, REVOKED)
         return row.name
 
