@@ -28,7 +28,7 @@ class Audit:
         """Yield the latest events, oldest first. A damaged one shows as that, and no more."""
         where, about = ("device = ?", [device]) if device else ("TRUE", [])
         start = 0 if last is None else self._last_beyond(last, where, *about)
-        for page in self.rows.pages(f"id > ? AND {where}", start, *about):
+        for page in self.rows.pages(where, *about, after=[start]):
             yield list(map(_shown, page))
 
     def surplus(self, most: int) -> int:

@@ -110,15 +110,19 @@ class Rows(Generic[R]):
     def get(self, *key: object, lock: bool = False) -> R | None:
         return self.find(self._table.by_key, *key, lock=lock)
 
-    def pages(self, where: str = "TRUE", *values: object) -> Iterator[list[Checked[R]]]:
-        """Keep memory and statements small. Rows may change between two pages."""
+    def pages(
+        self, where: str = "TRUE", *values: object, after: Sequence[object] = ()
+    ) -> Iterator[list[Checked[R]]]:
+        """Keep memory and statements small. Rows may change between two pages.
+
+        A bound on the key goes in `after`: in `where`, SQLite would scan from it for each page.
+        """
         key = self._table.key
         order = f"ORDER BY {', '.join(key)} LIMIT {PAGE}"
-        after = f"({', '.join(key)}) > ({marks(key)})"
-        page = self.survey(f"{where} {order}", *values)
-        while page:
+        beyond = f"AND ({', '.join(key)}) > ({marks(key)})"
+        while page := self.survey(f"{where} {beyond if after else ''} {order}", *values, *after):
             yield page
-            page = self.survey(f"{where} AND {after} {order}", *values, *page[-1].row[: len(key)])
+            after = page[-1].row[: len(key)]
 
     def add(self, *new: R) -> int:
         """Return how many rows went in, as no unique column of theirs was taken."""
