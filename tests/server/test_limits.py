@@ -6,10 +6,12 @@ import select
 import shutil
 import signal
 import socket
+import sqlite3
 import ssl
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -25,10 +27,12 @@ from ska.protocol.invite import Invite
 from ska.protocol.messages import Header, Kind
 from ska.server.http import handler
 from ska.server.service import throttle, upkeep
+from ska.server.store.rows import EventRow
 from ska.server.throwaway import SERVE, ServerProcess, probe_context
 from tests.harness import Clock, agree
+from tests.harness.commands import ska
 from tests.harness.services import wait_for
-from tests.harness.transports import Through
+from tests.harness.transports import Through, post
 from tests.server.support import (
     PATIENCE,
     call,
@@ -43,6 +47,12 @@ from tests.server.support import (
 )
 
 POST = f"POST {messages.PATH} HTTP/1.1\r\nhost: ska\r\n"
+# A process of its own, as a child's peak starts from its parent's.
+PEAK = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 OTHER_ADDRESS = "127.0.0.2"
 
 
@@ -362,3 +372,32 @@ def test_failed_handshakes_are_logged_with_their_cause_and_counted(metered, depl
     }
     assert len(lines) < 54
     assert "hunter2" not in process.log.read_text()
+
+
+def test_exchanges_that_wait_for_a_reader_of_the_store_hold_up_no_call(deploy):
+    site, sent = deploy(nodes=1).start(), []
+    alice = site.enrol("alice")
+    for _ in range(4):
+        site.enrol(transport=Through(lambda request: sent.append(request) or post(site, request)))
+    with ThreadPoolExecutor(4) as pool:
+        with closing(sqlite3.connect(site.path / "store/store.sqlite")) as reader:
+            reader.execute("BEGIN")
+            reader.execute("SELECT * FROM devices").fetchall()
+            call(alice)
+            repeats = [pool.submit(post, site, request) for request in sent]
+            time.sleep(0.5)
+            call(alice)
+            assert not any(each.done() for each in repeats)
+        assert all(each.result() for each in repeats)
+
+
+@pytest.mark.parametrize("words", [("audit",), ("backup", "-o", "-")])
+def test_a_long_audit_log_is_not_held_in_memory(plain, words):
+    def peak_mib():
+        done = ska(*words, "--dir", plain.path, prefix=[sys.executable, "-c", PEAK], text=False)
+        return int(done.stdout) / 1024
+
+    empty = peak_mib()
+    with plain.directory.store.writing() as records:
+        records.audit.rows.add(*(EventRow(0, at, "test", "", "x" * 500) for at in range(80_000)))
+    assert peak_mib() - empty < 35

@@ -89,8 +89,8 @@ def test_rotation_that_is_cut_short_loses_nothing(site, monkeypatch):
 def test_resealing_does_not_undo_a_call_that_overtakes_it(site, monkeypatch):
     alice, pages = site.enrol("alice"), tables.Rows.pages
 
-    def overtaken(*arguments):
-        for page in pages(*arguments):
+    def overtaken(*arguments, **options):
+        for page in pages(*arguments, **options):
             call(alice)
             yield page
 
