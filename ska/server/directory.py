@@ -47,7 +47,7 @@ class Directory:
             self._keys: dict[bytes, Secret] = {}
             self._upgrade(database)
             self.store, meta = self._open_store(database)
-            self.deployment, self._pointer = meta.deployment, meta.keystone
+            self.deployment = meta.deployment
             self._resources = stack.pop_all()
 
     def now(self) -> int:
@@ -59,7 +59,10 @@ class Directory:
         self._keystone = self._keystone or self.release_keystone()
 
     def release_keystone(self) -> Keystone:
-        return Keystone.release(self.vault, check_key(self.path), self._pointer)
+        # From the store each time, as a restore may have put it into the vault again.
+        with self.store.reading() as records:
+            pointer = records.decisions.meta().keystone
+        return Keystone.release(self.vault, check_key(self.path), pointer)
 
     def key(self, label: bytes) -> Secret:
         """Return one of the keys that come from the keystone."""

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from ska.common.logs import log
 from ska.errors import SkaError
@@ -46,8 +46,14 @@ class Watches:
             if not self._waiting[device_id]:
                 del self._waiting[device_id]
 
-    def wake_all(self) -> None:
+    async def end(self, grace: float) -> None:
+        """Take no more, and have the others answered: the listener does not wait for them."""
+        self._limit = 0
         self._wake(set(self._waiting))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(grace):
+                while self.count:
+                    await asyncio.sleep(0.01)
 
     async def poll(self) -> None:
         while True:

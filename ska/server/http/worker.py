@@ -25,6 +25,7 @@ from ska.server.service.answers import Service
 from ska.server.service.upkeep import Upkeep
 
 _UPKEEP_SECONDS = 5
+_WATCH_GRACE_SECONDS = 1
 _REPORT_SECONDS = 0.25
 
 
@@ -88,7 +89,7 @@ async def _serve(
                 async with asyncio.timeout(_REPORT_SECONDS if tally.is_wanted else None):
                     await stop.wait()
         polling.cancel()
-        watches.wake_all()
+        await watches.end(_WATCH_GRACE_SECONDS)
 
 
 def _follow_parent() -> None:

@@ -17,7 +17,7 @@ from ska.server.store.rows import REVOKED, MetaRow
 
 
 class Admitted(NamedTuple):
-    """An authentic request that will need the vault and Argon2id."""
+    """An authentic request that may take long."""
 
     visit: Visit
     meta: MetaRow

@@ -78,8 +78,8 @@ class Request(NamedTuple):
 
     @property
     def is_slow(self) -> bool:
-        """Whether it will need the vault and Argon2id."""
-        return self.standing is Standing.NEW and self.header.kind is not Kind.CALL
+        """Whether it may wait for the vault, Argon2id or the journal's flush."""
+        return self.standing is not Standing.SPENT and self.header.kind is not Kind.CALL
 
     @property
     def weight(self) -> int:
