@@ -9,7 +9,7 @@ import pytest
 
 from ska import liboqs
 from ska.errors import ConfigError, Malformed
-from ska.protocol import exchange, messages, shares
+from ska.protocol import envelope, exchange, shares
 from ska.protocol.crypto import kem
 from ska.protocol.crypto import oqs as adapter
 from ska.protocol.crypto.secret import Secret
@@ -87,7 +87,7 @@ def test_diverse_works_and_raises_the_request_limit(oqs, serve):
 
     def status(size):
         with httpx.Client(verify=probe_context(site.path), trust_env=False) as client:
-            return client.post(site.urls[0] + messages.PATH, content=bytes(size)).status_code
+            return client.post(site.urls[0] + envelope.PATH, content=bytes(size)).status_code
 
     assert status(limit) == 413
     alice, bob = (site.enrol(scheme="diverse") for _ in range(2))

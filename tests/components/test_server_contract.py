@@ -7,7 +7,8 @@ import pytest
 from ska import Device
 from ska.errors import InputError, KeyUnavailable, Refused
 from ska.server import rotation
-from ska.server.service import upkeep
+from ska.server.service.upkeep import Upkeep
+from tests.fleet.support import DAY, keep_up
 from tests.harness import Deployment, agree
 
 
@@ -84,7 +85,7 @@ def test_a_copied_home_is_refused_and_cannot_flush_the_audit_log(site):
             with pytest.raises(Refused):
                 stale.rekey()
     site.invite()
-    upkeep.purge(site.directory)
+    Upkeep(site.directory).run()
     invited, enrolled, *refusals = events(site, device)
     assert (invited, enrolled) == (("invited", 1), ("enrolled", 1))
     assert sum(times for _, times in refusals) == 120
@@ -100,6 +101,6 @@ def test_rotation_keeps_devices_and_open_invites_working(site):
 def test_expired_links_are_purged(site):
     site.enrol()
     assert site.query("SELECT id FROM links")
-    site.time.advance(site.server.config.link_lifetime + 60)
-    upkeep.purge(site.directory)
+    site.nodes[0].stop()
+    keep_up(site, 5 * DAY, step=DAY)
     assert not site.query("SELECT id FROM links")

@@ -11,14 +11,16 @@ import pytest
 from ska.errors import SkaError
 from ska.protocol.shares import WrapKey
 from ska.server import backup, restore
-from ska.server.service import upkeep
+from ska.server.service.upkeep import Upkeep
 from ska.server.store import schema
 from ska.server.store.tables import DamagedRecord
 from ska.server.vault import embedded
+from tests.fleet.support import DAY
 from tests.formats.stored import FIXTURES, Stored
 from tests.harness import agree, killing
 
 STATUSES = {"alice": "active", "bob": "active", "carol": "invited", "dave": "revoked"}
+OLD_TABLES = "ska_meta", "storage_keys", "wrap_keys", "devices", "identities", "links", "audit"
 CHANGES = "SELECT id, name, status, secrets FROM devices ORDER BY id"
 
 
@@ -60,7 +62,7 @@ def test_a_migrated_store_is_like_a_new_one_and_loses_no_row(on_either, deploy):
     with stored.server() as server:
         assert definitions(server) == definitions(new.server)
         assert server.audit() == events
-        upkeep.run(server.directory)
+        Upkeep(server.directory).run()
         assert backup.write(server, stored.folder / "new.backup").devices == 4
     assert stored.statuses() == STATUSES
     assert json.loads((stored.path / embedded.FILE).read_text())["format"] == embedded.FORMAT
@@ -126,9 +128,13 @@ def test_a_key_planted_before_the_migration_destroys_no_live_one(fresh):
             "INSERT INTO wrap_keys VALUES (?, ?, ?, 1, ?)", key.id, key.kem, handle, key.public
         )
         stored.sql("INSERT INTO storage_keys VALUES (?, ?, ?, 1)", -number, handle, b"")
-    with stored.server() as server, pytest.raises(DamagedRecord, match="planted"):
-        upkeep.run(server.directory)
     stored.check_keys()
+    with stored.server() as server:
+        upkeep = Upkeep(server.directory)
+        for _ in range(3):
+            with pytest.raises(DamagedRecord, match="planted"):
+                upkeep.run()
+            stored.clock.advance(DAY)
     stored.enrol("carol")
 
 
@@ -167,7 +173,7 @@ def test_nothing_is_migrated_under_the_wrong_key(fresh, deploy, damaged):
     assert stored.sql("SELECT format FROM ska_meta") == [(1,)]
 
 
-@pytest.mark.parametrize("table", schema.TABLES)
+@pytest.mark.parametrize("table", OLD_TABLES)
 def test_an_old_store_that_lost_a_table_is_restored(fresh, table):
     stored = fresh()
     stored.sql(f"DROP TABLE {table}")
@@ -193,3 +199,8 @@ def test_an_old_store_with_any_page_damaged_is_restored(stored, tmp_path):
             restore.confirm(server)
         copy.device("alice").rekey()
     assert kept > len(pages) * 0.75
+
+
+def test_an_upgraded_server_keeps_its_link_lifetime(deploy, tmp_path):
+    with Stored(FIXTURES[0], tmp_path / "old").server() as server:
+        assert server.config.link_lifetime == 3600 < deploy().server.config.link_lifetime

@@ -11,20 +11,19 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from ska.common.addresses import read_url
 from ska.errors import Refused
-from ska.server import backup, restore
+from ska.protocol import envelope
+from ska.protocol.operations import WrapKeys
+from ska.server import restore
 from ska.server.throwaway import probe_context
 from tests.harness.commands import ska_json
 from tests.harness.services import wait_for
 
 PATIENCE = 30
+POST = f"POST {envelope.PATH} HTTP/1.1\r\nhost: ska\r\n"
 
 
 def operate(site, *words):
     return ska_json(*words, "--dir", site.path)
-
-
-def back_up(site):
-    return backup.write(site.server, site.file()).file
 
 
 def bring_back(site, file):
@@ -35,7 +34,8 @@ def call(device):
     """Make one call that works and leaves the chain the same but for its step."""
     caller = device._caller()
     with caller.turn(PATIENCE):
-        caller.open_link("server")
+        caller.catch_up()
+        caller.call(WrapKeys())
 
 
 def reason(action, *arguments):
@@ -55,6 +55,10 @@ def tls(site, source="127.0.0.1"):
 def tls_client(site):
     context = probe_context(site.path)
     return httpx.Client(base_url=site.urls[0], verify=context, trust_env=False, timeout=PATIENCE)
+
+
+def head(length):
+    return f"{POST}content-length: {length}\r\n\r\n".encode()
 
 
 def until_closed(connection):

@@ -10,8 +10,8 @@ from ska.protocol.encoding import join, split
 from ska.server import backup, restore
 from ska.server.admin import backup_file
 from ska.server.vault.embedded import EmbeddedVault
+from tests.fleet.support import back_up
 from tests.server.support import (
-    back_up,
     bring_back,
     call,
 )

@@ -10,10 +10,11 @@ import pytest
 from ska.errors import SkaError, StorageError
 from ska.server import Server, restore
 from ska.server.service import checks
+from tests.fleet.support import back_up
 from tests.harness import agree, killing
 from tests.harness.commands import refused
 from tests.harness.services import wait_for
-from tests.server.support import back_up, bring_back, call, monitor, operate
+from tests.server.support import bring_back, call, monitor, operate
 
 URL = "https://localhost:8443"
 

@@ -20,22 +20,26 @@ import httpx
 import psutil
 import pytest
 
-from ska.errors import AuthenticationFailed, Refused, Unavailable
-from ska.protocol import messages
-from ska.protocol.crypto.secret import Secret
+from ska.errors import Refused, Unavailable
+from ska.protocol import envelope, messages
+from ska.protocol.encoding import join
 from ska.protocol.invite import Invite
 from ska.protocol.messages import Header, Kind
 from ska.server.http import handler
-from ska.server.service import throttle, upkeep
+from ska.server.service import throttle
+from ska.server.service.upkeep import Upkeep
 from ska.server.store.rows import EventRow
 from ska.server.throwaway import SERVE, ServerProcess, probe_context
+from tests.fleet.support import DAY, keep_up
 from tests.harness import Clock, agree
 from tests.harness.commands import ska
 from tests.harness.services import wait_for
 from tests.harness.transports import Through, post
 from tests.server.support import (
     PATIENCE,
+    POST,
     call,
+    head,
     log_of,
     scrape,
     tcp,
@@ -46,7 +50,6 @@ from tests.server.support import (
     workers,
 )
 
-POST = f"POST {messages.PATH} HTTP/1.1\r\nhost: ska\r\n"
 # A process of its own, as a child's peak starts from its parent's.
 PEAK = """
 import resource, subprocess, sys
@@ -60,10 +63,6 @@ def is_healthy(site):
     with suppress(httpx.TransportError), tls_client(site) as client:
         return client.get("/health").is_success
     return False
-
-
-def head(length):
-    return f"{POST}content-length: {length}\r\n\r\n".encode()
 
 
 def readable(connections):
@@ -96,7 +95,7 @@ def test_metrics_add_up_over_workers_and_outlive_one(metered, kind):
     assert found["ska_request_seconds_sum", "enrol"] > 0
     statuses = ("active", "invited", "revoked", "suspended")
     assert [found["ska_devices", status] for status in statuses] == [20, 1, 1, 0]
-    assert (found["ska_store_up",], found["ska_links",], found["ska_audit_rows",]) == (1, 21, 45)
+    assert (found["ska_store_up",], found["ska_links",], found["ska_audit_rows",]) == (1, 20, 45)
 
 
 def test_taken_metrics_port_is_named(metered):
@@ -151,10 +150,10 @@ def test_low_limit_on_open_files_is_raised_or_heeded(deploy):
     with process, ExitStack() as stack:
         assert workers(process)[0].rlimit(psutil.RLIMIT_NOFILE) == (400, 400)
         crowd = [stack.enter_context(tcp(site, OTHER_ADDRESS)) for _ in range(600)]
-        wait_for(lambda: readable(crowd) >= 600 - 272, "the surplus to go", PATIENCE)
+        wait_for(lambda: readable(crowd) >= 600 - 136, "the surplus to go", PATIENCE)
         wait_for(lambda: is_healthy(site), "the worker to accept again", PATIENCE)
         call(site.enrol("alice"))
-    assert log_of(process)[0]["max_connections"] == 272
+    assert log_of(process)[0]["max_connections"] == 136
 
 
 def test_noisy_device_is_refused_and_others_are_served(deploy):
@@ -163,7 +162,7 @@ def test_noisy_device_is_refused_and_others_are_served(deploy):
         noisy, quiet, statuses = site.enrol("noisy"), site.enrol("quiet"), []
 
         def impatient(request):
-            while (answer := client.post(messages.PATH, content=request)).status_code != 200:
+            while (answer := client.post(envelope.PATH, content=request)).status_code != 200:
                 statuses.append(answer.status_code)
             return answer.content
 
@@ -202,9 +201,7 @@ def test_full_queue_refuses_only_the_address_that_filled_it(deploy, postgres):
         ]
         with postgres.frozen():
             for connection in crowd:
-                request = messages.create(
-                    Secret(bytes(32)), Header(Kind.CALL, os.urandom(16), 0), b""
-                )
+                request = join(os.urandom(16), bytes(64))
                 connection.sendall(head(len(request)) + request)
             log = site.nodes[0].log
             wait_for(lambda: log.read_text().count('"busy"') == surplus, "the refusals")
@@ -215,17 +212,16 @@ def test_full_queue_refuses_only_the_address_that_filled_it(deploy, postgres):
 
 
 def test_links_are_limited_for_each_device(deploy):
-    site = deploy(max_links=3)
-    alice, bob, _ = map(site.enrol, ("alice", "bob", "carol"))
+    site = deploy(max_links=2)
+    alice, bob, *_ = map(site.enrol, ("alice", "bob", "carol", "dave"))
     key = alice.session("bob")
-    call(alice)
+    alice.session("dave")
     with pytest.raises(Unavailable, match="max_links"):
         alice.session("carol")
     agree(bob, alice)
     bob.collect("alice", key.id)
     alice.session("carol")
-    site.time.advance(site.server.config.link_lifetime + 1)
-    upkeep.purge(site.directory)
+    keep_up(site, 5 * DAY, step=DAY)
     assert site.query("SELECT COUNT(*) FROM links") == [(0,)]
 
 
@@ -236,7 +232,7 @@ def test_audit_log_keeps_its_latest_rows_whatever_their_ids(deploy, kind):
         for number in range(300):
             records.audit.add(number, "test", "")
     site.execute("DELETE FROM audit WHERE at >= 150 AND at < 299 AND event = 'test'")
-    upkeep.purge(site.directory)
+    Upkeep(site.directory).run()
     assert [event.at for event in site.server.audit()] == [*range(51, 150), 299]
 
 
@@ -264,7 +260,7 @@ def test_rush_of_costly_enrolments_takes_the_memory_of_one_and_stalls_nothing(de
         assert 0.8 * cost_kib < peak_kib() - before < 1.5 * cost_kib
     # Behind the rush in one queue, hardly a call would be answered between two enrolments.
     order = "".join(line.get("operation", " ")[0] for line in log_of(process))
-    assert order.partition("e")[2].count("re") >= count // 2
+    assert order.partition("e")[2].count("we") >= count // 2
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
@@ -287,16 +283,18 @@ def test_stop_answers_what_is_under_way(deploy, number):
         assert site.enrol("alice", transport=Through(across_the_stop)).name == "alice"
         assert process.stop() == 0
     assert not worker.is_running()
-    log = log_of(process)
+    # How many files may be open differs between machines.
+    log = [line for line in log_of(process) if "ulimit" not in line["message"]]
     assert [line["message"] for line in log] == ["starting", "request", "stopped"]
     assert log[1].items() >= {"device": "alice", "operation": "enrol", "status": 200}.items()
 
 
 @pytest.mark.parametrize("secret", ["invite", "chain"])
 def test_a_spent_secret_does_not_use_up_its_devices_rate(deploy, secret):
-    site = deploy(max_call_rate=10)
+    site = deploy(max_call_rate=20)
     alice = site.use(invite := site.invite("alice"))
     copy = shutil.copytree(alice.home, site.file())
+    site.time.advance(60)
     if secret == "chain":
         alice.rekey()
     site.time.advance(60)
@@ -317,12 +315,19 @@ def test_a_spent_secret_does_not_use_up_its_devices_rate(deploy, secret):
 def test_a_spent_invite_with_a_huge_counter_holds_up_nobody(deploy):
     site = deploy(max_call_rate=10)
     alice = site.use(invite := site.invite("alice"))
-    spent = Invite.decode(invite.read_bytes())
+    spent, held_back = Invite.decode(invite.read_bytes()), 0
+    key = messages.invite_mac_key(spent.secret)
     for kind in (Kind.ENROL, Kind.CALL, Kind.REKEY) * 50:
-        header = Header(kind, spent.terms.device_id, 2**62)
-        with suppress(throttle.Busy, AuthenticationFailed):
-            request = messages.create(messages.invite_mac_key(spent.secret), header, b"")
-            assert not site.service.admit(request).is_slow
+        message = messages.create(key, Header(kind, spent.terms.device_id, 2**62), b"")
+        for door in (spent.sealed_pass, spent.terms.device_id):
+            letter = envelope.Letter(b"", message)
+            try:
+                site.wire.deliver(
+                    envelope.create_request(door, envelope.door_key(key), letter, os.urandom)
+                )
+            except throttle.Busy:
+                held_back += 1
+    assert held_back
     call(alice)
 
 
@@ -401,3 +406,9 @@ def test_a_long_audit_log_is_not_held_in_memory(plain, words):
     with plain.directory.store.writing() as records:
         records.audit.rows.add(*(EventRow(0, at, "test", "", "x" * 500) for at in range(80_000)))
     assert peak_mib() - empty < 35
+
+
+def test_a_program_of_version_1_is_told_to_update(deploy):
+    site = deploy(nodes=1).start()
+    with tls_client(site) as client:
+        assert client.post("/v1/messages", content=bytes(2000)).status_code == 404

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from ska.errors import (
-    AuthenticationFailed,
     InputError,
     KeyUnavailable,
     Refused,
@@ -19,11 +18,11 @@ from ska.server import Server, restore, rotation
 from ska.server.admin import backup_file, merging
 from ska.server.store import tables
 from ska.server.store.devices import SET_ASIDE
+from tests.fleet.support import back_up
 from tests.harness import agree, configure
 from tests.harness.commands import ska
 from tests.harness.services import wait_for
 from tests.server.support import (
-    back_up,
     bring_back,
     call,
     operate,
@@ -49,8 +48,7 @@ def test_sound_store_keeps_every_revocation_and_newer_chain(site):
     agree(late, caller)
     agree(rekeyed, successor)
     assert reason(call, revoked) == "revoked"
-    with pytest.raises(AuthenticationFailed):
-        call(site.open(old_copy))
+    assert reason(call, site.open(old_copy)) == "stale"
 
 
 def test_invites_offers_and_links_to_the_server_are_voided(site):
@@ -101,7 +99,7 @@ def test_lost_store_suspends_until_confirmed(site, monkeypatch):
     agree(caller, site.enrol("late"))
     assert reason(call, revoked) == "revoked"
     for device in (rekeyed, late):
-        with pytest.raises(AuthenticationFailed):
+        with pytest.raises(Refused, match="ask to rejoin"):
             call(device)
 
 
@@ -157,7 +155,7 @@ def test_restore_does_not_bring_back_rotated_keys(site, lost):
     alice.rekey()
     # A worker that has seen keys of the lost store must not confuse them with the new ones.
     with Server.open(site.path) as fresh, fresh.directory.store.reading() as records:
-        assert records.devices.named("alice").counter == 2
+        assert records.devices.keys(records.devices.named("alice")).secret
     agree(alice, bob)
 
 
@@ -273,6 +271,7 @@ def test_corrupt_sqlite_is_salvaged_and_set_aside(plain, damage):
     else:
         assert (statuses["d00"], statuses["d33"]) == ("revoked", "revoked")
         assert 0 < restored.suspended < 10
+    if damage == "page":
         call(devices[1])
     restore.confirm(plain.server)
     agree(devices[20], devices[39])
@@ -300,7 +299,7 @@ def test_commands_on_a_running_server(deploy, kind):
         assert len(operate(site, "confirm", "--all")) == 3
         agree(bob, alice)
         agree(site.enrol("dave"), alice)
-        with pytest.raises(AuthenticationFailed, match="new invite"):
+        with pytest.raises(Refused, match="ask to rejoin"):
             call(carol)
 
 
@@ -338,7 +337,7 @@ def test_a_later_chain_wins_over_a_higher_counter(site):
     bring_back(site, after)
     restore.confirm(site.server)
 
-    assert reason(call, thief) == "cloned"
+    assert reason(call, thief) == "stale"
     call(owner)
 
 

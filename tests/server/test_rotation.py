@@ -5,19 +5,17 @@ import pytest
 
 from ska.errors import SkaError, Unavailable
 from ska.server import Server, restore, rotation
-from ska.server.service import upkeep
 from ska.server.store import tables
 from ska.server.store.records import Store
 from ska.server.vault import VaultUnavailable
+from tests.fleet.support import DAY, HOUR, back_up, keep_up
 from tests.harness import agree
 from tests.harness.commands import refused
 from tests.server.support import (
-    back_up,
     call,
     operate,
 )
 
-DAY = 86_400
 GENERATIONS = "SELECT generation FROM devices UNION SELECT generation FROM links"
 
 
@@ -45,9 +43,10 @@ def test_old_wrap_keys_are_erased_once_their_invites_are_settled(site):
     [(handle,)] = site.query("SELECT handle FROM wrap_keys WHERE kem = 'ML-KEM-768'")
     probe = [(handle, "ML-KEM-768", bytes(1088))]
     rotation.rotate(site.server)
+    keep_up(site, DAY + 2 * HOUR)
     site.directory.vault.unwrap(probe)
     site.use(invite)
-    upkeep.run(site.directory)
+    keep_up(site, DAY + 2 * HOUR)
     assert site.query("SELECT COUNT(*) FROM wrap_keys") == [(2,)]
     with pytest.raises(SkaError):
         site.directory.vault.unwrap(probe)
@@ -58,17 +57,16 @@ def test_invite_from_a_node_with_a_fast_clock_keeps_its_wrap_keys(site):
     invite = site.invite("alice")
     site.server_clock.skew = 0
     rotation.rotate(site.server)
+    keep_up(site, DAY + 2 * HOUR)
     call(site.use(invite))
 
 
 def test_old_storage_key_is_kept_for_backup_days(site):
     alice, file = site.enrol("alice"), back_up(site)
     rotation.rotate(site.server)
-    site.time.advance(29 * DAY)
-    upkeep.run(site.directory)
+    keep_up(site, 30 * DAY, step=DAY)
     assert restore.check(site.path, file).devices == 1
-    site.time.advance(2 * DAY)
-    upkeep.run(site.directory)
+    keep_up(site, 3 * DAY, step=DAY)
     with pytest.raises(VaultUnavailable, match="backup_days"):
         restore.check(site.path, file)
     alice.rekey()
@@ -79,10 +77,9 @@ def test_rotation_that_is_cut_short_loses_nothing(site, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Store, "reseal", lambda _: 0)
         rotation.rotate(site.server)
-    site.time.advance(31 * DAY)
-    upkeep.destroy_retired_keys(site.directory)
+    keep_up(site, 33 * DAY, step=DAY)
     with Server.open(site.path) as fresh:
-        assert rotation.rotate(fresh).records_resealed == 2
+        assert rotation.rotate(fresh).records_resealed == 1
     call(alice)
 
 

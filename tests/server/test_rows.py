@@ -7,17 +7,25 @@ from contextlib import closing
 
 import pytest
 
-from ska.errors import KeyUnavailable, SkaError, StorageError
+from ska.errors import KeyUnavailable, SkaError, StorageError, Unavailable
 from ska.protocol.shares import WrapKey
+from ska.protocol.sync import Output
 from ska.server import Server, restore, rotation
-from ska.server.service import checks, upkeep
+from ska.server.service import checks
+from ska.server.service.upkeep import Upkeep
 from ska.server.store import schema, tables
 from ska.server.store.tables import DamagedRecord
+from tests.fleet.support import DAY, back_up, keep_up
 from tests.harness import agree
 from tests.harness.commands import refused
-from tests.server.support import back_up, bring_back, call, operate, reason
+from tests.server.support import bring_back, call, operate, reason
 
 UNTAGGED = {("audit", "id"), ("audit", "hour"), ("audit", "times")}
+IN_USE = {
+    "storage_keys": "retired IS NULL",
+    "wrap_keys": "retired IS NULL",
+    "identities": "device IN (SELECT id FROM devices)",
+}
 
 
 def altered(value):
@@ -39,8 +47,15 @@ def columns(site, table):
 
 
 def test_a_change_to_any_column_of_any_table_shows(site):
-    site.enrol("alice")
-    assert {table.name for table in tables.ALL} == set(schema.TABLES)
+    alice, _ = site.enrol("alice"), site.enrol("bob")
+    alice.session("bob")
+    stale = site.open(shutil.copytree(alice.home, site.file()))
+    alice.rekey()
+    alice.sync({"bob": [Output("wireguard", "wg0", "up", "")]})
+    assert reason(stale.sync) == "waiting"
+    Upkeep(site.directory).run()
+    # A notice is only a hint to look at other rows.
+    assert {table.name for table in tables.ALL} == set(schema.TABLES) - {"notices"}
 
     def unsound(table):
         with site.directory.store.reading() as records:
@@ -66,8 +81,9 @@ def test_a_changed_device_is_not_served_listed_or_backed_up_and_harms_no_other(s
         for attempt in (alice.rekey, lambda: site.server.collect("alice", key.id)):
             with pytest.raises(SkaError):
                 attempt()
-        assert reason(bob.session, "alice") == "unknown peer"
-        call(bob)
+        with pytest.raises(SkaError):
+            bob.session("alice")
+        bob.sync()
         undo()
     agree(bob, alice)
 
@@ -86,12 +102,14 @@ def test_a_device_can_be_revoked_or_restored_whichever_column_is_damaged(site):
         assert reason(call, gone) == "revoked", column
 
 
-@pytest.mark.parametrize("table", ["ska_meta", "storage_keys", "wrap_keys", "identities"])
+@pytest.mark.parametrize(
+    "table", ["ska_meta", "storage_keys", "wrap_keys", "identities", "decisions"]
+)
 def test_other_damage_stops_a_backup_and_a_restore_mends_it(site, table):
     alice, bob = site.enrol("alice"), site.enrol("bob")
     for column in columns(site, table):
         file = back_up(site)
-        change(site, table, column, "retired IS NULL" if "keys" in table else "TRUE")
+        change(site, table, column, IN_USE.get(table, "TRUE"))
         with pytest.raises(SkaError, match="damaged"), Server.open(site.path):
             back_up(site)
         bring_back(site, file)
@@ -123,8 +141,7 @@ def test_a_link_put_back_with_a_later_expiry_gives_no_key_twice(site):
     key = site.enrol("alice").session()
     [row] = site.query("SELECT * FROM links")
     site.server.collect("alice", key.id)
-    site.time.advance(site.server.config.link_lifetime + 1)
-    upkeep.run(site.directory)
+    keep_up(site, 5 * DAY, step=DAY)
     site.execute(f"INSERT INTO links VALUES ({tables.marks(row)})", *row)
     site.execute("UPDATE links SET expires = expires + 1000000")
     with pytest.raises(DamagedRecord):
@@ -136,8 +153,9 @@ def test_a_changed_offer_is_not_handed_out_and_its_collector_goes_on(site):
     key = alice.session("bob")
     for column in columns(site, "links"):
         undo = change(site, "links", column, "LENGTH(collector) > 0")
-        with pytest.raises(KeyUnavailable):
+        with pytest.raises((KeyUnavailable, Unavailable)):
             bob.collect("alice", key.id)
+        call(bob)
         undo()
     assert bob.collect("alice", key.id).reveal() == key.reveal()
 
@@ -162,11 +180,11 @@ def test_a_planted_retired_key_destroys_no_live_one(site, table):
         }[table]
         site.execute(f"INSERT INTO {table} VALUES ({tables.marks(row)})", *row)
     with pytest.raises(DamagedRecord, match="planted"):
-        upkeep.run(site.directory)
+        keep_up(site, 2 * DAY, step=DAY)
     site.configure()
     alice.rekey()
     rotation.rotate(site.server)
-    upkeep.run(site.directory)
+    keep_up(site, 2 * DAY, step=DAY)
     checks.check_vault(site.directory)
 
 
@@ -177,8 +195,8 @@ def test_a_store_set_back_to_format_1_has_no_forgery_migrated(site):
     site.execute("UPDATE ska_meta SET format = 1")
     site.execute("ALTER TABLE devices RENAME last_request TO request_digest")
     site.execute("ALTER TABLE devices RENAME last_reply TO reply")
-    for table in schema.TABLES:
-        site.execute(f"ALTER TABLE {table} DROP COLUMN tag")
+    for table in tables.ALL:
+        site.execute(f"ALTER TABLE {table.name} DROP COLUMN tag")
     assert "gone back to an older format" in refused("devices", "--dir", site.path)
     assert bring_back(site, file).active == 0
     site.configure()
@@ -200,7 +218,6 @@ def test_a_store_that_only_claims_format_1_is_restored_or_explained(site):
 DECISIONS = {
     "invite": lambda site: site.invite("new"),
     "enrol": lambda site: site.enrol("new"),
-    "rekey": lambda site: site.open(site.scratch / "alice").rekey(),
     "revoke": lambda site: site.server.revoke("alice"),
     "rotate": lambda site: rotation.rotate(site.server),
     "restore": lambda site: bring_back(site, back_up(site)),
@@ -221,6 +238,13 @@ def test_no_decision_lives_only_in_the_journal(plain, decision):
     before = plain.dump()
     DECISIONS[decision](plain)
     assert without_journal(plain) == plain.dump() != before
+
+
+def test_a_rekey_does_not_live_only_in_the_journal(plain):
+    alice = plain.enrol("alice")
+    before = plain.dump()["identities"]
+    alice.rekey()
+    assert without_journal(plain)["identities"] == plain.dump()["identities"] != before
 
 
 def test_a_confirmation_does_not_live_only_in_the_journal(plain):

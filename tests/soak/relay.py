@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 
-from ska.protocol.messages import PATH
+from ska.protocol.envelope import PATH
 from ska.server import directory
 from ska.server.throwaway import probe_context
 
