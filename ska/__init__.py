@@ -6,8 +6,9 @@ from ska.errors import SkaError
 
 if TYPE_CHECKING:
     from ska.device import Device
+    from ska.device.admin import Admin
 
-__all__ = ["Device", "SkaError"]
+__all__ = ["Admin", "Device", "SkaError"]
 __version__ = "0.1.0"
 
 if not TYPE_CHECKING:
@@ -18,4 +19,8 @@ if not TYPE_CHECKING:
             from ska.device import Device
 
             return Device
+        if name == "Admin":
+            from ska.device.admin import Admin
+
+            return Admin
         raise AttributeError(f"module 'ska' has no attribute {name!r}")

@@ -11,6 +11,15 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_data_directory(tmp_path_factory):
+    """`ska init` writes the authority's key there."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
+        patch.delenv("SKA_AUTHORITY", raising=False)
+        yield
+
+
 def _fail_if_skipped(report):
     """CI installs every component, so a skip there would hide a broken set-up."""
     if report.skipped and os.environ.get("SKA_TEST_NO_SKIPS"):

@@ -14,6 +14,7 @@ from ska.agent.outputs.wireguard.refresh import Timing
 from ska.agent.outputs.wireguard.settings import Peer, WireGuard
 from ska.common import settings
 from ska.common.addresses import Address, read_address
+from ska.common.durations import read_duration
 from ska.common.settings import Section, between
 from ska.errors import ConfigError, InputError
 from ska.protocol import names
@@ -26,7 +27,6 @@ PERIOD = 120
 # WireGuard allows itself the same minute between wanting a handshake and dropping a session.
 GRACE = 60
 
-_UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 _INTERFACE = re.compile(r"[a-zA-Z0-9_=+.][a-zA-Z0-9_=+.-]{0,14}")
 
 _Duration = Annotated[int | str, Meta(description='a time, such as 90, "2m" or "30d"')]
@@ -74,14 +74,6 @@ def load(path: Path | None, own_name: str) -> Config:
         return _parse(data, own_name)
     except (ConfigError, InputError) as error:
         raise ConfigError(f"in {path}, {error}") from None
-
-
-def read_duration(value: object, what: str) -> int:
-    text = "" if isinstance(value, int) and value.bit_length() > 64 else str(value)
-    match = re.fullmatch(r"([0-9]{1,9})\s*([smhd]?)", text.strip())
-    if not match or not int(match[1]):
-        raise ConfigError(f'{what} must be a time of 1 s or more; write it as 90, "2m" or "30d"')
-    return int(match[1]) * _UNITS[match[2]]
 
 
 def read_schedule(value: object, what: str) -> float:

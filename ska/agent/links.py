@@ -12,6 +12,9 @@ PEER_REFUSALS = (
     Reason.IDENTITY,
     Reason.STRENGTH,
     Reason.PEER_REVOKED,
+    Reason.PEER_REPLACED,
+    Reason.CARD,
+    Reason.UNSIGNED,
     Reason.PEER_SUSPENDED,
     Reason.DENIED,
 )

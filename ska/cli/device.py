@@ -18,12 +18,16 @@ status_options = sync_options = rekey_options = _common
 
 
 def enroll_options(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "If it is interrupted, run it again with the same invite."
+    parser.epilog = "It is always safe to run it again with the same file."
     parser.add_argument(
         "invite",
         metavar="FILE",
         type=options.path_or_stream,
         help="the file that `ska invite` wrote, or - for standard input",
+    )
+    parser.add_argument("--name", help="with a token: this device's name (default: after the host)")
+    parser.add_argument(
+        "--wait", action="store_true", help="wait up to two minutes for a server that is starting"
     )
     _common(parser)
 
@@ -32,14 +36,16 @@ def enroll(args: argparse.Namespace) -> None:
     if args.invite == options.STREAM and sys.stdin is None:
         raise InputError("standard input is closed; pipe the invite in, or give its file")
     source = sys.stdin.buffer if args.invite == options.STREAM else args.invite
-    with Device.enroll(source, options.home(args)) as device:
-        _show_keys(device, args.json)
+    with Device.enroll(source, options.home(args), name=args.name, wait=120 * args.wait) as device:
+        _show_keys(device, args.json, {"changed": device.is_new} if args.json else {})
+        if not device.is_new:
+            output.advise(args.json, "It was enrolled already. Nothing changed.")
 
 
 def rekey(args: argparse.Namespace) -> None:
     with Device.open(options.home(args)) as device:
         device.rekey()
-        _show_keys(device, args.json)
+        _show_keys(device, args.json, {})
 
 
 def sync(args: argparse.Namespace) -> None:
@@ -57,10 +63,10 @@ def sync(args: argparse.Namespace) -> None:
     )
 
 
-def _show_keys(device: Device, as_json: bool) -> None:
+def _show_keys(device: Device, as_json: bool, more: dict[str, bool]) -> None:
     state = device.status()._asdict()
     shown = {key: state[key] for key in ("name", "scheme", "fingerprint", "keyed_at")}
-    output.show(shown | {"home": device.home}, as_json)
+    output.show(shown | {"home": device.home} | more, as_json)
 
 
 def status(args: argparse.Namespace) -> None:

@@ -1,4 +1,4 @@
-"""The commands that keep a key server going: rotate, backup, restore and confirm."""
+"""The commands that keep a key server going: rotate, backup and restore."""
 
 import argparse
 import os
@@ -8,12 +8,6 @@ import time
 from ska.cli import options, output
 from ska.common import files
 from ska.server import Server
-
-
-def _advise(args: argparse.Namespace, *lines: str) -> None:
-    if not args.json:
-        print("", *lines, sep="\n")
-
 
 _NEW_KEYS = "The vault has new keys. Back it up now, and then the store."
 
@@ -28,7 +22,7 @@ def rotate(args: argparse.Namespace) -> None:
 
     with Server.open(options.server_dir(args)) as server:
         output.show(rotation.rotate(server)._asdict(), args.json)
-    _advise(args, _NEW_KEYS)
+    output.advise(args.json, _NEW_KEYS)
 
 
 def backup_options(parser: argparse.ArgumentParser) -> None:
@@ -81,38 +75,10 @@ def restore(args: argparse.Namespace) -> None:
         return
     restored = restore.restore(path, file)
     output.show(restored._asdict(), args.json)
-    _advise(args, _NEW_KEYS)
+    output.advise(args.json, _NEW_KEYS)
     if restored.suspended:
-        _advise(
-            args,
+        output.advise(
+            args.json,
             "The store cannot tell what happened to the suspended devices since the backup.",
             "`ska revoke NAME` each that was revoked since, then `ska confirm --all`.",
-        )
-
-
-def confirm_options(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "First repeat each revocation that the store may have lost."
-    parser.add_argument(
-        "names", metavar="NAME", nargs="*", help="a suspended or waiting device, or NAME/CODE"
-    )
-    parser.add_argument("--all", action="store_true", help="all that need no confirming by name")
-    options.add_dir_and_json(parser)
-
-
-def confirm(args: argparse.Namespace) -> None:
-    from ska.server import restore
-
-    if args.all == bool(args.names):
-        args.usage_error("give either names or --all")
-    with Server.open(options.server_dir(args)) as server:
-        was_halted = server.is_halted()
-        confirmed = restore.confirm(server, args.names or None)
-        left = sorted({each.name for each in server.waiting()})
-    rows = [{"name": name, "status": "active"} for name in confirmed]
-    output.show_all(rows, args.json, "No device was admitted.")
-    if was_halted:
-        _advise(args, "The halt is over. Invites that were open are void.")
-    if left:
-        _advise(
-            args, f"Still waiting, to be confirmed by name: {' '.join(left)}. See `ska devices`."
         )

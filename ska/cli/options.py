@@ -3,6 +3,14 @@
 import argparse
 import os
 from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from ska.common.durations import read_duration
+from ska.errors import ConfigError
+
+if TYPE_CHECKING:
+    from ska.device.admin import Admin
+    from ska.server import Server
 
 STREAM = "-"
 """In place of a file: standard input or output."""
@@ -46,6 +54,44 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 def add_dir_and_json(parser: argparse.ArgumentParser) -> None:
     add_dir(parser)
     add_json(parser)
+
+
+def add_operator(parser: argparse.ArgumentParser, *, authority: bool = False) -> None:
+    where = parser.add_mutually_exclusive_group()
+    add_dir(where)
+    where.add_argument(
+        "--as",
+        dest="admin",
+        metavar="HOME",
+        type=path,
+        help="call the server as the device in this home",
+    )
+    if authority:
+        parser.add_argument(
+            "--authority",
+            metavar="FILE",
+            type=path,
+            help="the authority's key (default: $SKA_AUTHORITY, or where `ska init` wrote it)",
+        )
+    add_json(parser)
+
+
+def operator(args: argparse.Namespace) -> "Server | Admin":
+    authority = getattr(args, "authority", None)
+    if args.admin:
+        from ska.device.admin import Admin
+
+        return Admin.open(args.admin, authority=authority)
+    from ska.server import Server
+
+    return Server.open(server_dir(args), authority=authority)
+
+
+def duration(text: str) -> int:
+    try:
+        return read_duration(text, "this")
+    except ConfigError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def count(most: int) -> Callable[[str], int]:

@@ -1,9 +1,10 @@
 """Printing for people and for programs. A field named `at` or `..._at` holds a Unix time."""
 
 import json
+import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import islice
+from itertools import chain, islice
 
 Record = Mapping[str, object]
 
@@ -20,21 +21,40 @@ def show(record: Record, as_json: bool) -> None:
 
 def show_all(records: Iterable[Record], as_json: bool, when_empty: str = "") -> None:
     """Print as the records come. Columns only ever widen, so a long table needs no memory."""
-    dated = map(_dated, records)
-    widths: list[int] = []
-    opening = "["
-    while page := list(islice(dated, _PAGE)):
-        if as_json:
-            print(opening, json.dumps(page)[1:-1], sep="", end="")
-        else:
-            heading = [] if widths else [[_label(key).upper() for key in page[0]]]
-            cells = [[_cell(value) for value in record.values()] for record in page]
-            widths = _align(heading + cells, widths)
-        opening = ", "
-    if opening == "[":
+    rest = iter(records)
+    if (first := next(rest, None)) is None:
         print("[]" if as_json else when_empty)
-    elif as_json:
+    elif not as_json:
+        Lines(as_json).show(chain([first], rest))
+    else:
+        print("[" + json.dumps(_dated(first)), end="")
+        while page := list(map(_dated, islice(rest, _PAGE))):
+            print(",", json.dumps(page)[1:-1], end="")
         print("]")
+
+
+class Lines:
+    """A table that grows for as long as the command runs."""
+
+    def __init__(self, as_json: bool) -> None:
+        self._as_json = as_json
+        self._widths: list[int] = []
+
+    def show(self, records: Iterable[Record]) -> None:
+        dated = map(_dated, records)
+        while page := list(islice(dated, _PAGE)):
+            if self._as_json:
+                print(*map(json.dumps, page), sep="\n")
+            else:
+                heading = [] if self._widths else [[_label(key).upper() for key in page[0]]]
+                cells = [[_cell(value) for value in record.values()] for record in page]
+                self._widths = _align(heading + cells, self._widths)
+        sys.stdout.flush()
+
+
+def advise(as_json: bool, *lines: str) -> None:
+    if not as_json:
+        print("", *lines, sep="\n")
 
 
 def timestamp(seconds: float) -> str:

@@ -38,8 +38,11 @@ class Format:
             b'"format": %d,' % self.number
         )
 
-    def decode(self, path: str, raw: bytes, read: Callable[[Json], T], remedy: str) -> T:
-        name = path.rpartition("/")[2]
+    def decode(
+        self, path: str, raw: bytes, read: Callable[[Json], T], remedy: str, name: str | None = None
+    ) -> T:
+        """`name` is the one that the file was encoded under, if users may rename it."""
+        name = path.rpartition("/")[2] if name is None else name
         try:
             data = json.loads(raw)
             if "check" in data and not raw.startswith(_heading(name, raw[_BODY_AT:])):

@@ -20,20 +20,20 @@ _NOT_AFTER = datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC)
 _DAMAGE = InternalError, InvalidSignature, UnsupportedAlgorithm, x509.InvalidVersion, TypeError
 
 
-class Authority:
+class CertificateAuthority:
     def __init__(self, key: Key, certificate: x509.Certificate) -> None:
         self._key = key
         self._certificate = certificate
 
     @classmethod
-    def create(cls, name: str, *, use_rsa: bool = False) -> "Authority":
+    def create(cls, name: str, *, use_rsa: bool = False) -> "CertificateAuthority":
         """Make a CA on P-256 or RSA-2048. What it issues has the same kind of key."""
         key = _new_key(use_rsa)
         builder = _draft(name, key, _subject(name), key, is_ca=True)
         return cls(key, builder.sign(key, hashes.SHA256()))
 
     @classmethod
-    def load(cls, key: Secret, certificate: bytes) -> "Authority":
+    def load(cls, key: Secret, certificate: bytes) -> "CertificateAuthority":
         """Raise `ValueError` if either is damaged."""
         try:
             private = serialization.load_pem_private_key(key.reveal(), None)
@@ -41,9 +41,9 @@ class Authority:
             # A certificate's fields are parsed only when used. Its signature covers them all.
             own.verify_directly_issued_by(own)
         except _DAMAGE as error:
-            raise ValueError("not an SKA authority") from error
+            raise ValueError("not an SKA CA") from error
         if not isinstance(private, Key) or private.public_key() != own.public_key():
-            raise ValueError("not a key of an SKA authority")
+            raise ValueError("not a key of an SKA CA")
         return cls(private, own)
 
     @property

@@ -66,6 +66,8 @@ class Device:
         self.clock = home.clock
         self.rekey_every = REKEY_SECONDS
         """Seconds between scheduled rekeys."""
+        self.is_new = False
+        """Whether `enroll` has just enrolled it, and did not find it enrolled."""
         self._home = home
         self._transport = transport
         self._observer = observer
@@ -96,18 +98,25 @@ class Device:
         invite_path: StrPath | BinaryIO,
         home: StrPath,
         *,
+        name: str | None = None,
+        wait: float = 0,
         timeout: float = DEFAULT_TIMEOUT,
         observer: Observer = NOBODY,
         clock: Clock = SYSTEM,
         transport: Transport | None = None,
     ) -> Self:
-        """Enrol in a new home. If this fails, it is safe to call again with the same invite."""
+        """Enrol with an invite or a token. It is always safe to call again with the same one.
+
+        `name` is for a token. For `wait` seconds, a server that does not answer is tried again.
+        """
         from ska.device import enrolment, invites
 
-        enrolment.enrol(
-            invites.read(invite_path), Home(home, clock, timeout), observer, timeout, transport
-        )
-        return cls(Home(home, clock, timeout), observer, timeout, transport)
+        opened = Home(home, clock, timeout)
+        way = enrolment.Way(observer, timeout, wait, transport)
+        is_new = enrolment.enrol(invites.read(invite_path), name, opened, way)
+        device = cls(opened, observer, timeout, transport)
+        device.is_new = is_new
+        return device
 
     def session(self, peer: str | None = None, *, bits: int = 256) -> SessionKey:
         """Issue a key shared with `peer`, or with the server."""
@@ -276,6 +285,17 @@ class Device:
             pinning.repin(caller, peer, expected)
             Syncer(caller, {}).run((), self.rekey_every, may_rejoin=False)
 
+    def confirm_authority(self, fingerprint: str) -> bool:
+        """Let an adopted authority replace pins. Return whether that is new."""
+        from ska.device import adopting, pinning
+        from ska.device.syncing import Syncer
+
+        expected, caller = pinning.read_fingerprint(fingerprint), self._caller()
+        with caller.turn(self._timeout):
+            if not caller.state.trust.charter:
+                Syncer(caller, {}).run((), self.rekey_every, may_rejoin=False)
+            return adopting.confirm(caller, expected)
+
     def close(self) -> None:
         """Drop the connections to the server, if any are open."""
         for kept in (self._callers, self._watchers):
@@ -319,8 +339,8 @@ class Device:
     def _must_sync(self, view: _View) -> bool:
         state, held, now = view
         contact = state.contact
-        # Only the server can end a pause, and without it there is no key to hold up.
-        if contact.standing in refusals.PAUSING or held.verdict in refusals.PASSING:
+        # Only the server can lift a refusal, and without it there is no key to hold up.
+        if contact.standing in refusals.PAUSING or held.verdict:
             return True
         fresh = contact.synced.is_within(sync_period(state.link_lifetime), now)
         return not (fresh or self._has_given_up("", view))

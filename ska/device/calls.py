@@ -63,8 +63,14 @@ class Caller:
         # The wait for the lock counts, or a queue behind a hung server would wait in turns.
         deadline = self.home.clock.monotonic() + patience
         with self.home.calling(patience if wait else 0):
-            urls, self._deadline, self.state = self.state.urls, deadline, self._load()
-            if self.state.urls != urls and not self._given:
+            before, self._deadline, self.state = self.state, deadline, self._load()
+            # A replacement may have enrolled in this home.
+            if self.state.terms != before.terms:
+                self.terms = Terms.decode(self.state.terms)
+            if (self.state.urls, self.state.terms) != (
+                before.urls,
+                before.terms,
+            ) and not self._given:
                 self._transport.close()
                 self._transport = connect(self.home, self.state)
             yield

@@ -50,7 +50,7 @@ class Effects:
             handler(result)
 
     def refused(self, reason: Reason) -> None:
-        verdicts = Reason.PEER_REVOKED, Reason.PEER_SUSPENDED, Reason.DENIED
+        verdicts = Reason.PEER_REVOKED, Reason.PEER_REPLACED, Reason.PEER_SUSPENDED, Reason.DENIED
         if self._saved.operation == NAMES[operations.Fetch]:
             self._forget_offer()
         if reason in verdicts and self._peer != SERVER and self._files.pin(self._peer):
@@ -86,6 +86,8 @@ class Effects:
         fetched, pin, held = unpack(Fetched, result), self._files.pin(peer), self._files.links(peer)
         if held.verdict is Reason.PEER_REVOKED or (pin and pin.revoked):
             raise Refused(Reason.PEER_REVOKED)
+        # On first contact the call holds the keys that were checked. One from 0.1 has none.
+        new_pin = Pin(*split(self._saved.context[links.LINK_ID_BYTES :]) or [fetched.identity])
         if pin and fetched.identity not in (b"", pin.identity):
             raise Refused(Reason.IDENTITY)
         link, prekey = links.consume_offer(
@@ -93,8 +95,8 @@ class Effects:
             self.state.fingerprint,
             {each.number: each.keys for each in self.state.prekeys},
             peer,
-            Identity.decode(pin.identity if pin else fetched.identity),
-            links.read_link_id(self._saved.context),
+            Identity.decode((pin or new_pin).identity),
+            links.read_link_id(self._saved.context[: links.LINK_ID_BYTES]),
             fetched.signed,
             Secret(fetched.part),
         )
@@ -107,10 +109,13 @@ class Effects:
         new = Held.new(link, prekey, self._now, fetched=True)
         self.changes |= links_change(peer, held.collecting_on(new))
         if not pin:
-            self.changes |= pin_change(peer, Pin(fetched.identity))
+            self.changes |= pin_change(peer, new_pin)
 
     def _forget_offer(self) -> State:
-        agenda, done = self.state.agenda, (self._peer, links.read_link_id(self._saved.context))
+        agenda, done = (
+            self.state.agenda,
+            (self._peer, links.read_link_id(self._saved.context[: links.LINK_ID_BYTES])),
+        )
         offers = tuple(each for each in agenda.offers if each != done)
         self.state = self.state._replace(agenda=agenda._replace(offers=offers))
         return self.state
@@ -147,7 +152,10 @@ class Effects:
         )
         urls = tuple(dict.fromkeys((*state.urls, *synced.urls)))[:_MAX_URLS]
         self.state = state._replace(
-            agenda=agenda.stating(*synced.changed), prekeys=prekeys, urls=urls
+            agenda=agenda.stating(*synced.changed),
+            prekeys=prekeys,
+            urls=urls,
+            trust=state.trust._replace(offered=synced.charter),
         )
 
     def _change(self, peer: str, change: Callable[[Links], Links]) -> None:

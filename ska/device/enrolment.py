@@ -1,100 +1,220 @@
-"""Turning an invite into a home."""
+"""Turning an invite or a token into a home."""
 
 import os
+import shutil
+import socket
+import time
+from contextlib import suppress
+from typing import NamedTuple
 
 from ska.common import files
+from ska.common.documents import Damaged
 from ska.device import calls, courier, exchanges, refusals
 from ska.device.home.folder import (
+    CARD,
     CREDENTIAL,
     DEVICE,
+    Changes,
     Home,
+    card_change,
     credential_check,
     links_change,
     state_change,
 )
 from ska.device.home.links import Held, Links
-from ska.device.home.state import ENROL, OwnPrekey, Recovery, State
+from ska.device.home.state import ENROL, OwnPrekey, Recovery, State, Trust
 from ska.device.transport import Transport
-from ska.errors import Refused, StorageError
-from ska.protocol import exchange, identity, messages
+from ska.errors import InputError, Refused, StorageError, Unavailable
+from ska.protocol import exchange, identity, invite, labels, messages, names
 from ska.protocol import observer as stages
 from ska.protocol.encoding import join, split
+from ska.protocol.envelope import Receipt
 from ska.protocol.invite import Invite
 from ska.protocol.messages import Header, Kind
 from ska.protocol.names import SERVER
 from ska.protocol.observer import Observer
 from ska.protocol.reasons import Reason
+from ska.protocol.scheme import Terms
+from ska.protocol.structures import pack
+from ska.protocol.trust import Card, Claim, Key
 
-# After one of these, no copy of the request can ever be accepted.
-_FINAL = (Reason.SPENT, Reason.EXPIRED, Reason.REVOKED, Reason.MALFORMED, Reason.TERMS)
+# After one of these, the server holds nothing of the request, and never will.
+_FINAL = (
+    *(Reason.SPENT, Reason.EXPIRED, Reason.REVOKED, Reason.MALFORMED, Reason.TERMS),
+    *(Reason.NAME, Reason.USED_UP),
+)
+_NEXT = "next"
+"""The folder of a home in which a replacement enrols, while the old device goes on working."""
+_WAIT_PAUSE_SECONDS = 0.2
 
 
-def enrol(
-    invitation: Invite, home: Home, observer: Observer, patience: float, transport: Transport | None
-) -> None:
+class Way(NamedTuple):
+    observer: Observer
+    patience: float
+    wait: float
+    transport: Transport | None
+
+
+def enrol(invitation: Invite, typed_name: str | None, home: Home, way: Way) -> bool:
+    """Return False if the home already holds the device."""
+    name = _name(invitation, typed_name)
     files.make_directory(home.path, home.state)
-    with home.calling(patience):
-        with home.files() as locked:
-            locked.migrate()
-            saved = locked.find_state()
-        begun = saved or _begin(invitation, observer)
-        if begun.chain or not (pending := begun.pending):
+    with home.calling(way.patience):
+        try:
+            with home.files() as locked:
+                locked.migrate()
+                saved = locked.find_state()
+        except Damaged:
+            if not invitation.replaces:
+                raise
+            return _replace(invitation, name, home, way)
+        if saved and not _is_from(saved, invitation, name if typed_name else saved.name):
+            same = Terms.decode(saved.terms).deployment == invitation.terms.deployment
+            if invitation.replaces and same and saved.name == name:
+                return _replace(invitation, name, home, way)
+            if saved.chain:
+                raise StorageError(
+                    f"{home.path} already holds the device {saved.name}; "
+                    "choose another --home, as keys are never overwritten"
+                )
             raise StorageError(
-                f"{home.path} already holds the device {begun.name}; "
-                "choose another --home, as keys are never overwritten"
-            )
-        if begun.terms != invitation.terms.encode():
-            raise StorageError(
-                f"{home.path} holds an unfinished enrolment of {begun.name} on another "
+                f"{home.path} holds an unfinished enrolment of {saved.name} on another "
                 "invite; finish it with that invite, or choose another --home"
             )
-        accept = exchanges.expect_grant(begun, pending, 0, observer)
-        with home.files() as locked:
-            locked.replace({CREDENTIAL: invitation.credential.reveal()})
-            locked.write(state_change(begun))
-        key = messages.invite_mac_key(invitation.secret)
-        carrier = transport or calls.connect(home, begun)
-        try:
-            receipt = courier.send(carrier, begun, key, pending.request, patience)
-            grant = messages.consume_answer(key, pending.request, courier.answer(receipt))
-        except refusals.NeverSent:
-            if not saved:
-                _abandon(home)
-            raise
-        except Refused as refusal:
-            if refusal.reason in _FINAL or (refusal.reason is Reason.UNRECOGNISED and not saved):
-                _abandon(home)
-            raise _explain(refusal.reason) from None
-        finally:
-            carrier.close()
-        contact = courier.heard(begun.contact, receipt, home.clock)
-        now, agreement = contact.heard, accept(grant)
-        done = exchanges.granted(begun, pending, agreement, now)._replace(
-            identity=split(messages.unverified_body(pending.request), 2)[0],
-            link_lifetime=agreement.link.expires - agreement.link.created,
-            # A repeated reply is no fresh sync.
-            contact=contact if saved else contact._replace(synced=now),
-        )
-        first = Links().issuing_on(Held.new(agreement.link, 0, now, fetched=True))
-        with home.files() as locked:
-            # No journal: without the second file a rerun writes both, and a lost link is renewed.
-            locked.write(links_change(SERVER, first) | state_change(done))
+        if saved and saved.chain:
+            shutil.rmtree(os.path.join(home.path, _NEXT), ignore_errors=True)
+            return False
+        _exchange(invitation, name, home, saved, way)
+        return True
 
 
-def _begin(invitation: Invite, observer: Observer) -> State:
+def _name(invitation: Invite, typed: str | None) -> str:
+    own, prefix = invitation.terms.name, invitation.prefix
+    if prefix is None:
+        if typed is not None and names.normalise(typed) != own:
+            raise InputError(
+                f"this invite is for {own}, and only a token takes a name; leave it out"
+            )
+        return own
+    if typed is None:
+        host = socket.gethostname().partition(".")[0].lower()
+        typed = host if host.startswith(prefix) else prefix + host
+    if not (name := names.normalise(typed)).startswith(prefix) or name == SERVER:
+        raise InputError(f"this token is for names that start with {prefix}; give one with --name")
+    return name
+
+
+def _terms(invitation: Invite, name: str, fingerprint: bytes) -> Terms:
     terms = invitation.terms
+    return invite.terms_from_token(terms, name, fingerprint) if invitation.prefix else terms
+
+
+def _is_from(saved: State, invitation: Invite, name: str) -> bool:
+    return saved.terms == _terms(invitation, name, saved.fingerprint).encode()
+
+
+def _replace(invitation: Invite, name: str, home: Home, way: Way) -> bool:
+    """Pins stay, and so does the agent's folder. A rerun finishes whatever a crash left."""
+    following = Home(os.path.join(home.path, _NEXT), home.clock)
+    with suppress(StorageError), following.files() as locked:
+        # That of an earlier replacement, which this one supersedes.
+        if (left := locked.find_state()) and not _is_from(left, invitation, name):
+            shutil.rmtree(following.path)
+    enrol(invitation._replace(replaces=False), name, following, way)
+    with following.files() as new, home.files() as old:
+        changes = state_change(new.state()) | links_change(SERVER, new.links(SERVER))
+        changes |= card_change(card) if (card := new.card()) else {}
+        for peer in old.linked():
+            kept = Links()
+            with suppress(Damaged):
+                held = old.links(peer)
+                revoked = held.verdict if held.verdict is Reason.PEER_REVOKED else None
+                kept = Links(in_use=held.in_use, verdict=revoked)
+            changes = links_change(peer, kept) | changes
+        old.replace({CREDENTIAL: invitation.credential.reveal()})
+        old.save(changes)
+    shutil.rmtree(following.path)
+    return True
+
+
+def _exchange(invitation: Invite, name: str, home: Home, saved: State | None, way: Way) -> None:
+    begun, card = (saved, {}) if saved else _begin(invitation, name, way.observer)
+    if not (pending := begun.pending):
+        raise Damaged(f"the enrolment in {home.path} is damaged; choose another --home")
+    accept = exchanges.expect_grant(begun, pending, 0, way.observer)
+    with home.files() as locked:
+        locked.write(card | state_change(begun), {CREDENTIAL: invitation.credential.reveal()})
+    key = messages.invite_mac_key(invitation.secret)
+    try:
+        receipt = _send(home, begun, invitation, way)
+        grant = messages.consume_answer(key, pending.request, courier.answer(receipt))
+    except refusals.NeverSent:
+        if not saved:
+            _abandon(home)
+        raise
+    except Refused as refusal:
+        if refusal.reason in _FINAL or (refusal.reason is Reason.UNRECOGNISED and not saved):
+            _abandon(home)
+        raise _explain(refusal.reason) from None
+    contact = courier.heard(begun.contact, receipt, home.clock)
+    now, agreement = contact.heard, accept(grant)
+    done = exchanges.granted(begun, pending, agreement, now)._replace(
+        identity=split(messages.unverified_body(pending.request))[0],
+        link_lifetime=agreement.link.expires - agreement.link.created,
+        # A repeated reply is no fresh sync.
+        contact=contact if saved else contact._replace(synced=now),
+    )
+    first = Links().issuing_on(Held.new(agreement.link, 0, now, fetched=True))
+    with home.files() as locked:
+        # No journal: without the second file a rerun writes both, and a lost link is renewed.
+        locked.write(links_change(SERVER, first) | state_change(done))
+
+
+def _send(home: Home, begun: State, invitation: Invite, way: Way) -> Receipt:
+    assert begun.pending  # noqa: S101
+    key, deadline = messages.invite_mac_key(invitation.secret), time.monotonic() + way.wait
+    carrier, was_sent = way.transport or calls.connect(home, begun), False
+    try:
+        while True:
+            try:
+                return courier.send(carrier, begun, key, begun.pending.request, way.patience)
+            except Unavailable as error:
+                was_sent |= not isinstance(error, refusals.NeverSent)
+                if time.monotonic() >= deadline:
+                    raise (Unavailable(str(error)) if was_sent else error) from None
+            time.sleep(_WAIT_PAUSE_SECONDS)
+    finally:
+        carrier.close()
+
+
+def _begin(invitation: Invite, name: str, observer: Observer) -> tuple[State, Changes]:
     with observer.stage(stages.KEY_GENERATION):
-        signer, kem_keys, public = identity.generate(terms.scheme, os.urandom, observer)
+        signer, kem_keys, public = identity.generate(invitation.terms.scheme, os.urandom, observer)
+    terms = _terms(invitation, name, signer.fingerprint)
     proposed, proposal = exchange.propose(
         terms, invitation.wrap_keys, signer.fingerprint, invitation.secret, os.urandom, observer
     )
+    trust, card, claim = Trust(), {}, b""
+    if vouching := invitation.vouching:
+        # The voucher is used this once, and is not kept.
+        claim = Key(vouching.voucher).sign(
+            labels.CLAIM, pack(Claim(terms.deployment, name, signer.fingerprint))
+        )
+        card, number = card_change(Card(vouching.warrants, claim)), vouching.charter.number
+        trust = Trust(
+            pack(vouching.charter),
+            True,
+            vouching.signing,
+            number,
+            signing_warrant=vouching.signing_warrant,
+        )
     request = messages.create(
         messages.invite_mac_key(invitation.secret),
-        Header(Kind.ENROL, terms.device_id, 0),
-        join(public.encode(), proposal),
+        Header(Kind.ENROL, invitation.terms.device_id, 0),
+        join(public.encode(), proposal, claim, name.encode()),
     )
-    return State(
-        name=terms.name,
+    state = State(
+        name=name,
         terms=terms.encode(),
         urls=invitation.urls,
         ca=invitation.ca.decode(),
@@ -106,7 +226,9 @@ def _begin(invitation: Invite, observer: Observer) -> State:
         prekey_number=0,
         recovery=Recovery(invitation.sealed_pass),
         pending=exchanges.pending(ENROL, request, proposed),
+        trust=trust,
     )
+    return state, card
 
 
 def _explain(reason: Reason) -> Exception:
@@ -122,4 +244,4 @@ def _explain(reason: Reason) -> Exception:
 def _abandon(home: Home) -> None:
     """Forget keys that no server holds or ever will, so that the home can take another invite."""
     with home.files() as locked:
-        locked.remove(DEVICE, CREDENTIAL)
+        locked.remove(DEVICE, CREDENTIAL, *filter(locked.has, [CARD]))

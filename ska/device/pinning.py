@@ -27,7 +27,7 @@ def read_fingerprint(text: str) -> bytes:
 
 def repin(caller: Caller, peer: str, expected: bytes) -> None:
     caller.catch_up()
-    new, _ = linking.lookup(caller, peer, None)
+    new, _ = linking.ask_keys(caller, peer)
     if new.fingerprint != expected:
         raise Refused(
             Reason.IDENTITY,

@@ -4,12 +4,10 @@ from ska.device.home.state import State
 from ska.errors import KeyUnavailable, Refused, SkaError, Unavailable
 from ska.protocol.reasons import Reason
 
-FINAL = (Reason.REVOKED, Reason.CLONED, Reason.STALE)
+FINAL = (Reason.REVOKED, Reason.REPLACED, Reason.CLONED, Reason.STALE)
 """After these, a home's links are erased."""
-PAUSING = (*FINAL, Reason.SUSPENDED, Reason.SCHEME)
+PAUSING = (*FINAL, Reason.SUSPENDED, Reason.SCHEME, Reason.SILENT)
 """After these, a home gives no keys until the server takes it back."""
-PASSING = (Reason.PEER_SUSPENDED, Reason.DENIED)
-"""The verdicts on a peer that the server can take back."""
 REJOINABLE = (Reason.CLONED, Reason.STALE, Reason.AHEAD, Reason.UNRECOGNISED)
 
 _REJOIN = "run `ska sync` to ask to rejoin"
@@ -22,6 +20,18 @@ _REFUSED = {
     Reason.EXPIRED: "this invite has expired; ask for a new one",
     Reason.REVOKED: "this device or its invite was revoked; "
     "ask for a new invite and enrol a new home",
+    Reason.REPLACED: "this device was replaced by another of its name; "
+    "if this machine should have the name, ask for an invite made with --replace",
+    Reason.SILENT: "this device has expired, as it was silent for longer than its token allows; "
+    "enrol a new home",
+    Reason.NAME: "another device or invite has that name; choose another with --name",
+    Reason.USED_UP: "this token has no uses left; ask for a new one",
+    Reason.PEER_REPLACED: "{peer} was replaced, and no confirmed authority has told this "
+    "device so; run `ska authority confirm FINGERPRINT` here, or " + _REPIN,
+    Reason.UNSIGNED: "{peer} has no card from the authority; "
+    "ask the operator to run `ska authority sign`",
+    Reason.CARD: "the key server's keys for {peer} are not those that the authority has "
+    "vouched for, so the server may be lying; tell its operator",
     Reason.SUSPENDED: "this device is suspended, as the key server was restored from a backup; "
     "ask its operator to run `ska confirm`",
     Reason.SCHEME: "the key server does not allow this device's scheme; "
@@ -34,8 +44,8 @@ _REFUSED = {
     Reason.UNRECOGNISED: "the key server does not recognise this device, as its store has lost "
     f"the record; {_REJOIN}",
     Reason.MALFORMED: "the key server could not use the request; update SKA on both ends",
-    Reason.UNKNOWN_PEER: "{peer} is unknown, revoked, not yet enrolled, or in none of this "
-    "device's groups; check the name against `ska devices` on the server",
+    Reason.UNKNOWN_PEER: "{peer} is unknown, revoked, not yet enrolled, or in no group that this "
+    "device may link with; check the name against `ska devices` on the server",
     Reason.PEER_REVOKED: "{peer} was revoked; if it has enrolled again, " + _REPIN,
     Reason.PEER_SUSPENDED: "{peer} is suspended, as the key server was restored from a backup; "
     "ask its operator to run `ska confirm`",
@@ -100,7 +110,7 @@ def explain(reason: Reason, peer: str) -> SkaError:
 def of_device(state: State) -> SkaError:
     """Explain why the server last refused the device as a whole."""
     reason = state.contact.standing or Reason.OTHER
-    if state.application and reason is not Reason.REVOKED:
+    if state.application and reason not in (Reason.REVOKED, Reason.REPLACED):
         from ska.protocol import messages, rejoin
 
         code = rejoin.code(messages.request_digest(state.application.request))

@@ -57,7 +57,12 @@ def apply(caller: Caller) -> None:
     latest = max(state.prekey_number, opening.prekey_number)
     prekey_number = prekeys.next_number(latest, caller.now().server)
     proposed, proposal, own, signed = _propose(caller, opening.wrap_keys, secret, prekey_number)
-    application = pack(Application(signed, bool(state.prekeys), proposal))
+    with caller.home.files() as files:
+        application = pack(
+            Application(
+                signed, bool(state.prekeys), proposal, files.card(), state.trust.signing_warrant
+            )
+        )
     body = rejoin.Request(
         ticket, state.identity, exchanges.signer(state).sign(labels.APPLICATION, application)
     )

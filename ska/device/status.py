@@ -11,11 +11,14 @@ from ska.device.home.links import Links
 from ska.protocol.names import SERVER
 from ska.protocol.reasons import Reason
 from ska.protocol.scheme import Terms
+from ska.protocol.structures import unpack
+from ska.protocol.trust import Charter
 
 _VERDICTS = {
     None: "ok",
     Reason.PEER_REVOKED: "revoked",
     Reason.PEER_SUSPENDED: "suspended",
+    Reason.PEER_REPLACED: "replaced",
     Reason.DENIED: "denied",
 }
 
@@ -27,6 +30,9 @@ class Status(NamedTuple):
     scheme: str
     quantum_safe: bool
     fingerprint: str
+    authority: str | None
+    """Its fingerprint."""
+    authority_confirmed: bool
     urls: tuple[str, ...]
     standing: str
     """`active`, `waiting` to rejoin, or the reason for which the server last refused the device."""
@@ -53,7 +59,7 @@ class Peer(NamedTuple):
     outgoing_expires_at: int | None
     incoming_links: int
     status: str
-    """ok, suspended, denied, revoked or damaged."""
+    """ok, suspended, denied, revoked, replaced or damaged."""
     problem: str | None
 
 
@@ -67,6 +73,7 @@ def status(home: Home) -> Status:
             files.check_credential(own.credential_check)
         except Damaged as error:
             problems.append(str(error))
+        problems += filter(None, [own.trust.problem])
         linked, pinned = files.linked(), files.pinned()
     ends = []
     for name in linked:
@@ -80,6 +87,8 @@ def status(home: Home) -> Status:
         scheme.name,
         scheme.quantum_safe,
         own.fingerprint.hex(),
+        unpack(Charter, own.trust.charter).origin.hex() if own.trust.charter else None,
+        own.trust.confirmed,
         own.urls,
         Reason.WAITING if own.application else contact.standing or "active",
         own.keyed.server,

@@ -1,17 +1,18 @@
 """A sync: state what has changed, fetch what waits, rekey if it is time, erase what is over."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 
 import ska
 from ska.common.documents import Damaged
-from ska.device import linking, refusals, rekeying
+from ska.device import adopting, linking, refusals, rekeying
 from ska.device.calls import Caller
 from ska.device.home.contact import Moment
 from ska.device.home.folder import Files, links_change, pin_change
 from ska.device.home.pins import Pin
 from ska.errors import KeyUnavailable, ProtocolError, Refused, SkaError, Unavailable
-from ska.protocol.encoding import join
+from ska.protocol.encoding import join, printable
 from ska.protocol.names import SERVER
 from ska.protocol.reasons import Reason
 from ska.protocol.structures import pack
@@ -76,21 +77,39 @@ class Syncer:
     def _reconcile(self, first: Sequence[str]) -> None:
         caller = self._caller
         self._hear([*first, *self._outputs])
+        if caller.state.trust.offered > caller.state.trust.checked and caller.time_left() > 0:
+            self._apart(lambda: adopting.catch_up(caller))
+        if replaced := self._replaced():
+            for peer in replaced:
+                self._apart(partial(linking.follow, caller, peer))
+            self._hear(())
         fetched = bool(caller.state.agenda.offers)
         for peer, link_id in caller.state.agenda.offers:
             if caller.time_left() <= 0:
                 return
             self.stated.add(peer)
-            try:
-                linking.fetch(caller, peer, link_id)
-            except (Damaged, KeyUnavailable, Refused, ProtocolError, Unavailable) as error:
-                if caller.state.pending:
-                    raise
-                self.problems.append(error)
+            self._apart(partial(linking.fetch, caller, peer, link_id))
         state = caller.state
         # Tell the server of links that could not be installed, and hear which prekeys may go.
         if fetched and (state.agenda.changed or len(state.prekeys) > 1):
             self._hear(())
+
+    def _apart(self, work: Callable[[], None]) -> None:
+        """A failure that the server has answered holds up nothing else."""
+        try:
+            work()
+        except (Damaged, KeyUnavailable, Refused, ProtocolError, Unavailable) as error:
+            if self._caller.state.pending:
+                raise
+            self.problems.append(error)
+
+    def _replaced(self) -> list[str]:
+        found = []
+        with self._caller.home.files() as files:
+            for peer in self.stated:
+                with suppress(Damaged):
+                    found += [peer] * (files.links(peer).verdict is Reason.PEER_REPLACED)
+        return sorted(found)
 
     def _hear(self, first: Sequence[str]) -> None:
         """Make sync calls until the server has nothing more to tell, or time is up."""
@@ -186,4 +205,4 @@ class Syncer:
 
 
 def _plain(output: Output) -> Output:
-    return Output(*(ascii(text)[1:-1][:_MAX_TEXT] for text in output))
+    return Output(*(printable(text)[:_MAX_TEXT] for text in output))

@@ -49,6 +49,15 @@ def read_text(field: bytes) -> str:
     return text
 
 
+def printable(text: str) -> str:
+    """Make any text fit for `read_text`."""
+    return (
+        "".join(each if " " <= each <= "~" else ascii(each)[1:-1] for each in text)
+        if not (text.isascii() and text.isprintable())
+        else text
+    )
+
+
 def texts(values: Iterable[str]) -> bytes:
     return join(*(value.encode() for value in values))
 

@@ -43,6 +43,8 @@ class Stamp(NamedTuple):
 
     decision: Id
     epoch: int
+    dismissal: Id
+    """The latest decision that revoked an admin."""
 
     def encode(self, stamp_key: Secret) -> bytes:
         return join(pack(self), mac(stamp_key, pack(self)))

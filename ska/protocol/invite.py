@@ -10,8 +10,10 @@ from ska.protocol import labels
 from ska.protocol.crypto.secret import KEY_BYTES, Secret
 from ska.protocol.crypto.symmetric import DIGEST_BYTES, digest
 from ska.protocol.encoding import join, number, read_number, read_texts, sized, split, texts
-from ska.protocol.scheme import Terms
+from ska.protocol.scheme import ID_BYTES, Terms
 from ska.protocol.shares import WrapKey
+from ska.protocol.structures import Name, pack, unpack
+from ska.protocol.trust import Charter
 
 FORMAT = 2
 MAX_BYTES = 32 * 1024 * 1024
@@ -36,6 +38,24 @@ class Several(InputError):
         super().__init__("it holds more than one invite; save each in a file of its own")
 
 
+class Vouching(NamedTuple):
+    """What lets a device sign its own card."""
+
+    charter: Charter
+    warrants: tuple[bytes, ...]
+    voucher: Secret
+    signing: Secret
+    """The key with which an admin or inviter signs warrants; else empty."""
+    signing_warrant: bytes
+
+
+class _Since2(NamedTuple):
+    sealed_pass: bytes = b""
+    vouching: Vouching | None = None
+    prefix: Name | None = None
+    replaces: bool = False
+
+
 class Invite(NamedTuple):
     terms: Terms
     wrap_keys: tuple[WrapKey, ...]
@@ -46,8 +66,13 @@ class Invite(NamedTuple):
     """The client's private key and certificate, in PEM."""
     expires: int
     secret: Secret
-    sealed_pass: bytes
+    sealed_pass: bytes = b""
     """Empty in format 1."""
+    vouching: Vouching | None = None
+    """None if the deployment had no authority."""
+    prefix: str | None = None
+    """Set in a token."""
+    replaces: bool = False
 
     def encode(self) -> bytes:
         payload = bytes([FORMAT]) + join(
@@ -58,11 +83,14 @@ class Invite(NamedTuple):
             self.credential.reveal(),
             number(self.expires),
             self.secret.reveal(),
-            self.sealed_pass,
+            pack(_Since2(self.sealed_pass, self.vouching, self.prefix, self.replaces)),
         )
         text = base64.b64encode(payload + digest(labels.INVITE_CHECKSUM, payload)).rstrip(b"=")
+        what = f"invite enrols {self.terms.name} once"
+        if self.prefix:
+            what = f"token enrols devices whose names start with {self.prefix}"
         lines = [
-            f"This invite enrols {self.terms.name} once. Keep it secret.".encode(),
+            f"This {what}. Keep it secret.".encode(),
             b"-----BEGIN SKA INVITE-----",
             *(text[at : at + _LINE] for at in range(0, len(text), _LINE)),
             b"-----END SKA INVITE-----\n",
@@ -76,8 +104,8 @@ class Invite(NamedTuple):
         if not 1 <= payload[0] <= FORMAT:
             raise InputError(f"it has format {payload[0]} and this SKA reads {FORMAT}; update SKA")
         try:
-            fields = split(payload[1:] + (join(b"") if payload[0] == 1 else b""), 8)
-            encoded_terms, publics, urls, ca, credential, expires, secret, sealed_pass = fields
+            fields = split(payload[1:] + (join(pack(_Since2())) if payload[0] == 1 else b""), 8)
+            encoded_terms, publics, urls, ca, credential, expires, secret, more = fields
             terms = Terms.decode(encoded_terms)
             wrap_keys = read_wrap_keys(terms, publics)
             if tuple(key.id for key in wrap_keys) != terms.wrap_key_ids:
@@ -92,10 +120,16 @@ class Invite(NamedTuple):
                 Secret(credential),
                 read_number(expires),
                 Secret(sized(secret, KEY_BYTES)),
-                sealed_pass,
+                *unpack(_Since2, more),
             )
         except Malformed:
             raise InputError(f"it is malformed; {_ADVICE}") from None
+
+
+def terms_from_token(token: Terms, name: str, fingerprint: bytes) -> Terms:
+    """The id follows from the keys, so that a repeated request finds its device."""
+    device_id = digest(labels.TOKEN_DEVICE, token.device_id, fingerprint)[:ID_BYTES]
+    return token._replace(device_id=device_id, name=name)
 
 
 def read_wrap_keys(terms: Terms, publics: bytes) -> tuple[WrapKey, ...]:

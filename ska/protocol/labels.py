@@ -56,3 +56,13 @@ TICKET = b"ska/v2 ticket"
 RECOVERY_SECRET = b"ska/v2 recovery secret"
 REJOIN_MAC_KEY = b"ska/v2 rejoin mac key"
 APPLICATION = b"ska/v2 application"
+
+# The authority
+SIGNING_KEY = b"ska/v2 signing key"
+KEY_ID = b"ska/v2 key id"
+CHARTER = b"ska/v2 charter"
+WARRANT = b"ska/v2 warrant"
+CLAIM = b"ska/v2 claim"
+TOKEN_DEVICE = b"ska/v2 token device"
+DRAFT = b"ska/v2 draft"
+AUTHORITY_FILE = b"ska/v2 authority file"

@@ -24,3 +24,12 @@ def read_name(field: bytes) -> str:
     if not _NAME.fullmatch(name) or name != name.lower():
         raise Malformed
     return name
+
+
+def token_id(row_id: bytes) -> str:
+    return row_id[:6].hex()
+
+
+def token_name(prefix: str, row_id: bytes) -> str:
+    """No device can have this name, so a token holds none."""
+    return f"{prefix}*{token_id(row_id)}"

@@ -7,6 +7,7 @@ from ska.protocol.encoding import join, read_text, split
 from ska.protocol.rejoin import Papers
 from ska.protocol.structures import Name, pack, unpack
 from ska.protocol.sync import Sync
+from ska.protocol.trust import Card
 
 
 class Lookup(NamedTuple):
@@ -15,14 +16,17 @@ class Lookup(NamedTuple):
     """The peer's fingerprint, or empty on first contact."""
     prekey: int
     """The number of the latest prekey that the caller knows."""
+    charter: int
 
 
 class Found(NamedTuple):
-    """The identity and the prekey are empty if the caller has them."""
+    """Whatever the caller already has is left out."""
 
     identity: bytes
     prekey: bytes
     lifetime: int
+    card: Card | None
+    charters: tuple[bytes, ...]
 
 
 class Deposit(NamedTuple):
@@ -41,7 +45,7 @@ class Fetch(NamedTuple):
 
 class Fetched(NamedTuple):
     identity: bytes
-    """Empty if the caller has a pin."""
+    """Empty, but in a reply that 0.1 stored."""
     signed: bytes
     part: bytes
 
@@ -72,7 +76,28 @@ class Issued(NamedTuple):
     identity: bytes
 
 
-Call = Lookup | Deposit | Fetch | Renew | WrapKeys | Rekey | AskPapers | Sync
+class AskCards(NamedTuple):
+    """The operation `cards`."""
+
+    names: tuple[Name, ...]
+    charter: int
+
+
+class Cards(NamedTuple):
+    cards: tuple[Card | None, ...]
+    charters: tuple[bytes, ...]
+
+
+class Administer(NamedTuple):
+    """The operation `admin`: one of the requests in `ska.protocol.admin`."""
+
+    request: str
+    arguments: bytes
+
+
+Call = (
+    Lookup | Deposit | Fetch | Renew | WrapKeys | Rekey | AskPapers | Sync | AskCards | Administer
+)
 
 NAMES: dict[type[Call], str] = {
     Lookup: "lookup",
@@ -83,6 +108,8 @@ NAMES: dict[type[Call], str] = {
     Rekey: "rekey",
     AskPapers: "papers",
     Sync: "sync",
+    AskCards: "cards",
+    Administer: "admin",
 }
 _TYPES = {name: kind for kind, name in NAMES.items()}
 

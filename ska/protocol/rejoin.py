@@ -14,6 +14,7 @@ from ska.protocol.crypto.secret import Random, Secret
 from ska.protocol.crypto.symmetric import derive, seal, unseal
 from ska.protocol.messages import Header, Kind
 from ska.protocol.structures import Digest, pack, unpack
+from ska.protocol.trust import Card
 
 OPENING, APPLYING = 0, 1
 """The counters of R1 and R2."""
@@ -28,6 +29,10 @@ class Ticket(NamedTuple):
     prekey_number: int
     floor: int
     recovery: Secret
+    role: str
+    prefix: str
+    silence: int | None
+    signing: bytes
 
     def seal(self, ticket_key: Secret, random: Random) -> bytes:
         return seal(ticket_key, labels.TICKET, pack(self), b"", random)
@@ -61,6 +66,9 @@ class Application(NamedTuple):
     prekey: bytes
     keeps_links: bool
     proposal: bytes
+    card: Card | None
+    signing_warrant: bytes
+    """These two are in case the store has lost them."""
 
 
 def mac_key(recovery: Secret) -> Secret:

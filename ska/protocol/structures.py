@@ -4,6 +4,7 @@ A `NamedTuple` is the list of its fields, `tuple[X, ...]` a list of any length, 
 list of none or one. `Annotated[X, check]` passes each decoded value through `check`.
 """
 
+import struct
 from collections.abc import Callable, Mapping
 from enum import StrEnum
 from functools import cache
@@ -42,11 +43,11 @@ class Codec:
         if origin is Annotated:
             encode, decode = self._pair(arguments[0])
             return encode, lambda data: arguments[1](decode(data))
-        if origin is tuple:
+        if origin in (tuple, list):
             encode, decode = self._pair(arguments[0])
             return (
                 lambda values: self._join(list(map(encode, values))),
-                lambda data: tuple(map(decode, self._split(data))),
+                lambda data: origin(map(decode, self._split(data))),
             )
         if origin in (Union, UnionType):
             [some] = (each for each in arguments if each is not NoneType)
@@ -88,11 +89,13 @@ def _read_flag(field: bytes) -> bool:
     return field == b"\1"
 
 
+_DOUBLE = struct.Struct(">d")
 _WIRE = Codec(
     {
         bytes: (bytes, bytes),
         int: (number, read_number),
         bool: (lambda flag: bytes([flag]), _read_flag),
+        float: (_DOUBLE.pack, lambda data: _DOUBLE.unpack(sized(data, 8))[0]),
         str: (str.encode, read_text),
         Secret: (Secret.reveal, Secret),
     },

@@ -50,6 +50,8 @@ class Finding(NamedTuple):
     fetched: tuple[int, ...] = ()
     unfetched: tuple[int, ...] = ()
     to_fetch: tuple[int, ...] = ()
+    lifetime: int = 0
+    """Of a link with this peer."""
 
 
 class Synced(NamedTuple):
@@ -61,3 +63,5 @@ class Synced(NamedTuple):
     oldest_prekey: int
     """No offer to an earlier prekey is waiting."""
     urls: tuple[str, ...]
+    charter: int
+    """The number of the authority's latest, or 0."""

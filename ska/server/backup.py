@@ -9,6 +9,7 @@ from ska.server.admin import backup_file
 from ska.server.admin.backup_file import Header, SavedKeystone, Summary, Writer
 from ska.server.admin.facade import Server
 from ska.server.store import devices
+from ska.server.store.tables import Rows
 
 
 def write(server: Server, file: StrPath | BinaryIO) -> Summary:
@@ -37,10 +38,11 @@ def _write(server: Server, stream: BinaryIO, name: str) -> Summary:
         key = directory.vault.release(current.handle, current.protected)
         writer = Writer(stream, header, backup_file.header_key(directory.path), key)
         writer.keystone(SavedKeystone(directory.release_keystone(), records.decisions.meta().epoch))
-        for decisions in records.decisions.rows.pages():
-            if not all(each.sound for each in decisions):
-                raise records.decisions.rows.damaged()
-            writer.decisions([each.row for each in decisions])
+        for table in backup_file.PLAIN_TABLES:
+            for checked in (rows := Rows(records.session, table)).pages():
+                if not all(each.sound for each in checked):
+                    raise rows.damaged()
+                writer.table(table, [each.row for each in checked])
         for found in records.devices.rows.pages():
             for each in found:
                 if not each.sound:

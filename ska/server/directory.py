@@ -24,7 +24,7 @@ from ska.server.vault import Vault
 from ska.server.vault.embedded import EmbeddedVault
 
 if TYPE_CHECKING:
-    from ska.common.pki import Authority
+    from ska.common.pki import CertificateAuthority
 
 CA = "ca.pem"
 CA_KEY = "ca.key"
@@ -147,11 +147,13 @@ def open_database(path: Path, settings: Config) -> Database:
     return sqlite.Sqlite(path / sqlite.FOLDER / sqlite.FILE)
 
 
-def open_authority(path: Path) -> "Authority":
-    from ska.common.pki import Authority
+def open_ca(path: Path) -> "CertificateAuthority":
+    from ska.common.pki import CertificateAuthority
 
     try:
-        return Authority.load(Secret((path / CA_KEY).read_bytes()), (path / CA).read_bytes())
+        return CertificateAuthority.load(
+            Secret((path / CA_KEY).read_bytes()), (path / CA).read_bytes()
+        )
     except (OSError, ValueError, TypeError):
         raise StorageError(
             f"cannot load {CA} and {CA_KEY} from {path}; restore them from the directory's backup"
@@ -161,7 +163,7 @@ def open_authority(path: Path) -> "Authority":
 def read_deployment(path: Path) -> bytes:
     """The store may be gone, but the name of the CA also holds the deployment's id."""
     try:
-        return bytes.fromhex(open_authority(path).name.removeprefix("SKA "))
+        return bytes.fromhex(open_ca(path).name.removeprefix("SKA "))
     except ValueError:
         raise StorageError(
             f"{path / CA} is not the CA that `ska init` made; put that one back"

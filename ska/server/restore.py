@@ -15,7 +15,6 @@ from ska.errors import InputError, SkaError, StorageError
 from ska.server import config, directory, keystone
 from ska.server.admin import backup_file
 from ska.server.admin.backup_file import Reader, Summary
-from ska.server.admin.confirming import Confirmation
 from ska.server.admin.facade import Server
 from ska.server.admin.keys import NewKeys
 from ska.server.admin.merging import Merge
@@ -90,11 +89,7 @@ def confirm(server: Server, wanted: Iterable[str] | None = None) -> list[str]:
 
     Without names, admit every one that needs no confirming by name.
     """
-    directory, listed = server.directory, None if wanted is None else list(wanted)
-    directory.store.unlock()
-    return directory.store.decide(
-        lambda records: Confirmation(records, directory.now()).run(listed)
-    )
+    return server.confirm(wanted)
 
 
 @contextmanager

@@ -96,7 +96,9 @@ def throwaway(workers: int = 1, **options: Any) -> Iterator[tuple[Server, Path]]
     with tempfile.TemporaryDirectory(prefix="ska-") as scratch:
         url = f"https://127.0.0.1:{free_port()}"
         with (
-            Server.init(Path(scratch, "server"), url, **options) as server,
+            Server.init(
+                Path(scratch, "server"), url, authority=Path(scratch, "authority.key"), **options
+            ) as server,
             ServerProcess(server.path, url, "--workers", str(workers)),
         ):
             yield server, Path(scratch)

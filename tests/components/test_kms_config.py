@@ -5,7 +5,7 @@ import tomllib
 import pytest
 from cryptography.hazmat.primitives import serialization
 
-from ska.common.pki import Authority
+from ska.common.pki import CertificateAuthority
 from ska.errors import ConfigError
 from ska.server.vault import kms_config
 from tests.harness.commands import ska
@@ -16,7 +16,7 @@ URL = 'url = "https://localhost:9998"\n'
 
 @pytest.fixture
 def file(tmp_path):
-    authority = Authority.create("test")
+    authority = CertificateAuthority.create("test")
     (tmp_path / "ca.pem").write_bytes(authority.certificate)
     (tmp_path / "both.pem").write_bytes(authority.credential("ska").reveal())
     (tmp_path / "other.key").write_bytes(authority.key.reveal())

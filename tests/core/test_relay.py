@@ -51,7 +51,7 @@ def relay(tmp_path_factory):
             base_url=process.url, verify=probe_context(site.path), trust_env=False
         ) as upstream,
     ):
-        credential = directory.open_authority(site.path).credential("relay", ["127.0.0.1"])
+        credential = directory.open_ca(site.path).credential("relay", ["127.0.0.1"])
         (site.scratch / "relay.pem").write_bytes(credential.reveal())
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(site.scratch / "relay.pem")

@@ -19,7 +19,7 @@ from bench.net import Conditions
 from bench.results import Results
 from entropy.decode import decode
 from entropy.sample import InputError
-from ska.common.pki import Authority
+from ska.common.pki import CertificateAuthority
 from ska_kit import figures, terminal
 from tests.fuzz.lab import Case, text
 
@@ -68,7 +68,10 @@ def containers(_lab):
         ed25519.Ed25519PrivateKey.generate(),
         mlkem.MLKEM768PrivateKey.generate(),
     ]
-    files = [2 * keys[0].private_bytes(pem, *private), Authority.create("CA").certificate]
+    files = [
+        2 * keys[0].private_bytes(pem, *private),
+        CertificateAuthority.create("CA").certificate,
+    ]
     session = {"key_id": "id", "key": base64.b64encode(os.urandom(32)).decode()}
     documents = session, {"keys": [session] * 2}, [session["key"]] * 2
     listed = [json.dumps(document).encode() for document in documents]

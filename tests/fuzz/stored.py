@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec.structs import astuple
 
 from ska.common import addresses, documents
-from ska.common.pki import Authority
+from ska.common.pki import CertificateAuthority
 from ska.common.settings import load
 from ska.device.home import state
 from ska.device.home.folder import DEVICE, Home
@@ -66,7 +66,7 @@ def server_config(lab):
 
 
 def _kms_files(lab):
-    authority = Authority.create("KMS")
+    authority = CertificateAuthority.create("KMS")
     lab.write("ca.pem", authority.certificate)
     lab.write("client.pem", authority.credential("ska").reveal())
     lab.write("token", b"token\n")

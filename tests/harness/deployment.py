@@ -5,7 +5,7 @@ import shutil
 from contextlib import ExitStack
 from pathlib import Path
 
-from ska import Device
+from ska import Admin, Device
 from ska.common.addresses import free_port
 from ska.device.refusals import NeverSent
 from ska.server import Server, config
@@ -125,6 +125,15 @@ class Deployment(ExitStack):
     def open(self, home, **options):
         options = {"clock": self.device_clock, "transport": self.wire} | options
         return self.enter_context(Device.open(home, **options))
+
+    def admin(self, name="admin", authority=None, **options):
+        """Enrol a device with a role, and open it as `--as` does."""
+        home = self.use(self.invite(name, **{"role": "admin"} | options)).home
+        # By default it is on another machine, which lacks the authority's key.
+        authority = authority or self.file("absent")
+        return self.enter_context(
+            Admin.open(home, authority=authority, clock=self.device_clock, transport=self.wire)
+        )
 
     def agree_with_server(self, device):
         key = device.session()

@@ -15,7 +15,7 @@ from cryptography import x509
 from ska.agent.folder import AUTHORITY, Folder, consumer_file, read_consumer_file, save
 from ska.common import files
 from ska.common.documents import Json
-from ska.common.pki import Authority
+from ska.common.pki import CertificateAuthority
 from ska.errors import InputError, StorageError
 from ska.protocol import names
 from ska.protocol.crypto.secret import Secret
@@ -109,14 +109,16 @@ class Consumers:
         held = self._folder.consumer_files()
         return [file for file in held if read_consumer_file(file)[1] == name]
 
-    def _authority(self, locked: files.Locked) -> Authority:
-        def decode(data: Json) -> Authority:
-            return Authority.load(Secret(data["key"].encode()), data["certificate"].encode())
+    def _authority(self, locked: files.Locked) -> CertificateAuthority:
+        def decode(data: Json) -> CertificateAuthority:
+            return CertificateAuthority.load(
+                Secret(data["key"].encode()), data["certificate"].encode()
+            )
 
         authority = self._folder.load(AUTHORITY, decode)
         if authority is None:
             # A common name holds 64 characters.
-            authority = Authority.create(f"SKA agent CA of {self._device_name}"[:64])
+            authority = CertificateAuthority.create(f"SKA agent CA of {self._device_name}"[:64])
             key, certificate = authority.key.reveal().decode(), authority.certificate.decode()
             save(locked, {AUTHORITY: {"key": key, "certificate": certificate}})
         return authority

@@ -2,6 +2,7 @@
 
     state/tls.pem       the client certificate and its key
     state/device.json   keys, chain, the server's time, and the call under way
+    state/own.card      its card, for a server that has lost it
     state/NAME.links    the links with one peer, or with the server
     state/NAME.pin      one peer's identity keys and latest prekey
     state/journal       a change to several files, until all of them are replaced
@@ -16,7 +17,7 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from ska.common.clock import SYSTEM, Clock
 from ska.common.documents import Damaged, Json
@@ -29,8 +30,12 @@ from ska.device.home.values import from_json, to_json
 from ska.errors import Malformed, StorageError, root_cause
 from ska.protocol.names import SERVER, read_name
 
+if TYPE_CHECKING:
+    from ska.protocol.trust import Card
+
 DEVICE = "device.json"
 CREDENTIAL = "tls.pem"
+CARD = "own.card"
 _JOURNAL = "journal"
 _LINKS = ".links"
 _PIN = ".pin"
@@ -50,13 +55,17 @@ def _journal_from_json(data: Json) -> Json:
     changes = {name: dict(change) for name, change in data.items()}
     for name in changes:
         read_name(os.path.splitext(name)[0].encode())
-        if name != DEVICE and not name.endswith((_LINKS, _PIN)):
+        if name not in (DEVICE, CARD) and not name.endswith((_LINKS, _PIN)):
             raise Malformed
     return changes
 
 
 def state_change(state: State) -> Changes:
     return {DEVICE: to_json(state)}
+
+
+def card_change(card: "Card") -> Changes:
+    return {CARD: to_json(card)}
 
 
 def links_change(peer: str, links: Links) -> Changes:
@@ -152,9 +161,11 @@ class Files(Locked):
         else:
             self.write(changes)
 
-    def write(self, changes: Mapping[str, Json]) -> None:
+    def write(self, changes: Mapping[str, Json], first: Mapping[str, bytes] = {}) -> None:
         """Replace the files. A crash may leave any of them as they were."""
-        self.replace({name: FORMAT.encode(name, data) for name, data in changes.items()})
+        self.replace(
+            {**first} | {name: FORMAT.encode(name, data) for name, data in changes.items()}
+        )
 
     def _finish(self, changes: Mapping[str, Json]) -> None:
         self.write(changes)
@@ -171,6 +182,14 @@ class Files(Locked):
 
     def pin(self, peer: str) -> Pin | None:
         return self.load(peer + _PIN, partial(from_json, Pin))
+
+    def card(self) -> "Card | None":
+        """A damaged one is as good as none: the authority can sign again."""
+        from ska.protocol.trust import Card
+
+        with suppress(Damaged):
+            return self.load(CARD, partial(from_json, Card))
+        return None
 
     def find_state(self) -> State | None:
         return self.load(DEVICE, partial(from_json, State))

@@ -10,7 +10,7 @@ from ska.protocol.sync import Finding, Stated
 from ska.protocol.tree import HEIGHT, MAX_SKEW, NODE_BYTES, Link
 
 FOR_EVER = 2**62
-ENDING = (Reason.PEER_REVOKED, Reason.DENIED)
+ENDING = (Reason.PEER_REVOKED, Reason.PEER_REPLACED, Reason.DENIED)
 """The verdicts that end links. Suspension only pauses them."""
 
 _DAY = 86_400
@@ -99,6 +99,8 @@ class Links(NamedTuple):
     """The running time of the verdict."""
     in_use: bool = False
     """Whether this device issues to the peer, and so keeps a link ready."""
+    lifetime: int = 0
+    """That of a new link with this peer, as of the last sync."""
 
     def for_issuing(self, count: int, now: Moment, *, cut_off: bool) -> "Links | None":
         """Return these links with the one to issue on as `outgoing`, or None if there is none."""
@@ -117,10 +119,14 @@ class Links(NamedTuple):
 
     def is_due(self, now: Moment, lifetime: int) -> bool:
         newest = self.successor or self.outgoing
-        return not newest or not newest.can_issue(1, now) or newest.is_due(now, lifetime)
+        return (
+            not newest
+            or not newest.can_issue(1, now)
+            or newest.is_due(now, min(lifetime, self.lifetime or lifetime))
+        )
 
     def issuing_on(self, new: Held) -> "Links":
-        links = self._replace(in_use=True, verdict=None)
+        links = self._replace(in_use=True, verdict=None, lifetime=new.life)
         if self.successor and self.successor.fetched:
             links = links._replace(outgoing=self.successor)
         if new.fetched or not links.outgoing:
@@ -143,7 +149,7 @@ class Links(NamedTuple):
 
     def judged(self, verdict: Reason | None, now: Moment) -> "Links":
         """Any other verdict says only that the server does not know the peer, or these links."""
-        if self.verdict is Reason.PEER_REVOKED:
+        if self.verdict is Reason.PEER_REVOKED and verdict is not Reason.PEER_REPLACED:
             return self
         if verdict not in (*ENDING, Reason.PEER_SUSPENDED):
             verdict = None
@@ -165,7 +171,7 @@ class Links(NamedTuple):
             else None
             for each in (links.outgoing, links.successor)
         )
-        return links._replace(outgoing=old, successor=new)
+        return links._replace(outgoing=old, successor=new, lifetime=finding.lifetime)
 
     def aged(self, now: Moment, certain: float, oldest_prekey: int) -> "Links":
         old, new, *incoming = (

@@ -33,6 +33,7 @@ def _links_from_1(data: Json) -> Json:
         "verdict": [],
         "judged_at": 0,
         "in_use": outgoing is not None,
+        "lifetime": 0,
     }
 
 
@@ -54,6 +55,7 @@ def _device_from_1(data: Json) -> Json:
         "application": [],
         "contact": [never, never, never, never, "", [], ""],
         "agenda": [[], "", "", [], False, 0],
+        "trust": ["", False, "", 0, 0, "", ""],
     }
 
 

@@ -56,6 +56,21 @@ class Agenda(NamedTuple):
         return self._replace(changed=tuple(dict.fromkeys((*self.changed, *peers))))
 
 
+class Trust(NamedTuple):
+    charter: bytes = b""
+    """Packed. Once there is one, the server's word on who is who counts no more."""
+    confirmed: bool = False
+    """Whether it came in the invite or was compared by hand, and so may replace a pin."""
+    signing: Secret = Secret(b"")
+    """The key with which an admin or inviter signs warrants."""
+    checked: int = 0
+    """The number of the charter under which this home's own card was last fetched."""
+    offered: int = 0
+    problem: str = ""
+    signing_warrant: bytes = b""
+    """For a server that has lost it."""
+
+
 class State(NamedTuple):
     name: Name
     terms: bytes
@@ -80,6 +95,7 @@ class State(NamedTuple):
     """A request to rejoin, which waits for the operator while the old chain is still tried."""
     contact: Contact = Contact()
     agenda: Agenda = Agenda()
+    trust: Trust = Trust()
 
     def __repr__(self) -> str:
         return f"<State of {self.name}>"

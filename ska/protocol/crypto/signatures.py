@@ -37,7 +37,10 @@ class Signature(NamedTuple):
 
     def generate(self, random: Random) -> tuple[Secret, bytes]:
         seed = random(KEY_BYTES)
-        return Secret(seed), self.load_private(seed).public_key().public_bytes_raw()
+        return Secret(seed), self.public(Secret(seed))
+
+    def public(self, private: Secret) -> bytes:
+        return self.load_private(private.reveal()).public_key().public_bytes_raw()
 
     def sign(self, private: Secret, message: bytes) -> bytes:
         return self.load_private(private.reveal()).sign(message)

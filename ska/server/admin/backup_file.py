@@ -1,9 +1,9 @@
 """The backup file, which is the same for both databases and has the store's format number.
 
 It is a magic line and then frames, each behind its length: the header, its digest, its MAC,
-a page with the keystone, pages of decisions, devices and events, and an empty page that marks the
-end. Each page is sealed under the storage key that the header names, and bound to the header and to
-its own position.
+a page with the keystone, pages of the plain tables, devices and events, and an empty page that
+marks the end. Each page is sealed under the storage key that the header names, and bound to the
+header and to its own position.
 Links and wrap keys are left out, as a restore voids the former and replaces the latter.
 """
 
@@ -13,7 +13,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from ska.errors import AuthenticationFailed, InputError, Malformed
 from ska.protocol import identity, labels
@@ -26,13 +26,21 @@ from ska.server.store import migrations, tables
 from ska.server.store.database import Row
 from ska.server.store.devices import DeviceKeys
 from ska.server.store.migrations import Named
-from ska.server.store.rows import ACTIVE, SUSPENDED, DecisionRow, DeviceRow, EventRow, IdentityRow
+from ska.server.store.rows import ACTIVE, SUSPENDED, DeviceRow, EventRow, IdentityRow
 from ska.server.store.schema import FORMAT
 from ska.server.vault import Vault, VaultUnavailable
 
 _MAGIC = b"SKA backup\n"
 _DEVICES, _EVENTS, _END = b"devices", b"events", b"end"
-_KEYSTONE, _DECISIONS = b"keystone", b"decisions"
+_KEYSTONE = b"keystone"
+PLAIN_TABLES: Sequence[tables.Table[Any]] = (
+    tables.DECISIONS,
+    tables.CHARTERS,
+    tables.WARRANTS,
+    tables.RULES,
+)
+"""Those that hold no secret, and are saved as they are."""
+_KINDS = _KEYSTONE, _DEVICES, _EVENTS, *(table.name.encode() for table in PLAIN_TABLES)
 _PAGE_BYTES = 1024 * 1024
 _MAX_FRAME_BYTES = 64 * 1024 * 1024
 # Later formats name their columns in the first row of each page.
@@ -62,6 +70,8 @@ class SavedDevice(NamedTuple):
     def is_sound(self) -> bool:
         """Format 1 saved rows as it found them, damaged or not."""
         row = self.row
+        if row.uses is not None:
+            return True
         if row.status in (ACTIVE, SUSPENDED):
             return migrations.is_consistent(row) and (
                 identity.fingerprint(self.identity.identity if self.identity else b"")
@@ -89,7 +99,7 @@ def header_key(path: Path) -> Secret:
 
 
 class Writer:
-    """Takes the keystone, the decisions, the devices and the events, in that order."""
+    """Takes the keystone, the plain tables, the devices and the events, in that order."""
 
     def __init__(self, stream: BinaryIO, header: Header, mac_key: Secret, key: Secret) -> None:
         self._stream, self._header, self._key = stream, header, key
@@ -105,21 +115,20 @@ class Writer:
         row = saved.keystone.secret.reveal(), saved.keystone.pointer, saved.epoch
         self._rows(_KEYSTONE, ("secret", "pointer", "epoch"), [row])
 
-    def decisions(self, page: Sequence[DecisionRow]) -> None:
-        if page:
-            self._rows(_DECISIONS, DecisionRow._fields, page)
+    def table(self, table: tables.Table[tables.R], page: Sequence[tables.R]) -> None:
+        self._rows(table.name.encode(), table.row._fields, page)
 
     def devices(self, page: Iterable[SavedDevice]) -> None:
         rows = []
         for row, keys, public in page:
             # The page's seal stands in for the row's own.
             plain = row._replace(generation=0, secrets=join(*(key.reveal() for key in keys)))
-            rows.append((*plain, *(public[1:] if public else (None, None))))
-        self._rows(_DEVICES, (*DeviceRow._fields, "identity", "signed_prekey"), rows)
+            rows.append((*plain, *(public[1:] if public else (None, None, None))))
+        self._rows(_DEVICES, (*DeviceRow._fields, "identity", "signed_prekey", "claim"), rows)
 
     def events(self, page: Iterable[EventRow]) -> None:
-        columns = "at", "event", "device", "detail", "times"
-        self._rows(_EVENTS, columns, [(*row[1:5], row.times) for row in page])
+        columns = "at", "event", "device", "detail", "times", "actor", "origin"
+        self._rows(_EVENTS, columns, [(*row[1:5], *row[6:]) for row in page])
 
     def finish(self, name: str) -> Summary:
         self._page(_END)
@@ -177,7 +186,8 @@ class Reader:
     def verify(self) -> tuple[Summary, list[str]]:
         """Also return the names of the devices that were damaged before they were saved."""
         self.keystone()
-        sum(map(len, self.decisions()))
+        for table in PLAIN_TABLES:
+            sum(map(len, self.table(table)))
         devices, damaged = 0, []
         for page in self.devices():
             devices += len(page)
@@ -200,12 +210,12 @@ class Reader:
             raise self._damaged()
         return None
 
-    def decisions(self) -> Iterator[list[DecisionRow]]:
+    def table(self, table: tables.Table[tables.R]) -> Iterator[list[tables.R]]:
         for kind, page in self._pages():
             if kind in (_DEVICES, _EVENTS):
                 return
-            if kind == _DECISIONS:
-                yield self._typed(tables.DECISIONS, page)
+            if kind == table.name.encode():
+                yield self._typed(table, page)
 
     def devices(self) -> Iterator[list[SavedDevice]]:
         for kind, page in self._pages():
@@ -237,7 +247,12 @@ class Reader:
         row = migrations.upgraded(tables.DEVICES, named, self._format)
         if not migrations.has_right_types(row):
             raise Malformed
-        public = IdentityRow(row.id, named["identity"] or b"", named.get("signed_prekey") or b"")
+        public = IdentityRow(
+            row.id,
+            named["identity"] or b"",
+            named.get("signed_prekey") or b"",
+            named.get("claim") or b"",
+        )
         if not migrations.has_right_types(public):
             raise Malformed
         keys = DeviceKeys(*map(Secret, split(row.secrets)))
@@ -268,7 +283,7 @@ class Reader:
                 kind, *encoded = split(unseal(self._key, labels.BACKUP, self._frame(), associated))
                 if kind == _END:
                     break
-                if kind not in (_KEYSTONE, _DECISIONS, _DEVICES, _EVENTS):
+                if kind not in _KINDS:
                     raise Malformed
                 rows = list(map(_decode, encoded))
                 columns = _COLUMNS_OF_FORMAT_1[kind].split() if self._format == 1 else rows.pop(0)

@@ -12,7 +12,9 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from ska.common import files, settings
-from ska.common.pki import Authority
+from ska.common.operator import authority_file
+from ska.common.operator.authority import check_outside
+from ska.common.pki import CertificateAuthority
 from ska.errors import ConfigError, SkaError, StorageError
 from ska.protocol import exchange
 from ska.protocol.scheme import ID_BYTES
@@ -21,7 +23,7 @@ from ska.server.admin.keys import NewKeys
 from ska.server.config import Config
 from ska.server.store import schema, sqlite
 from ska.server.store.records import Store
-from ska.server.store.rows import MetaRow
+from ska.server.store.rows import CharterRow, MetaRow
 from ska.server.vault import embedded
 
 _FILES = (directory.CA, directory.CA_KEY, directory.PROBE, keystone.FILE, embedded.FILE)
@@ -34,6 +36,7 @@ def create(
     allow_classic: bool,
     kms: Path | None,
     database_url: str | None,
+    authority: files.StrPath | None,
     now: int,
 ) -> None:
     if profile not in config.PROFILES:
@@ -47,15 +50,15 @@ def create(
     files.make_directory(path, folder)
     with files.Locked(folder):
         if draft.exists():
-            _clear(path)
+            _clear(path, authority)
         try:
             _check_unused(path)
             files.create(draft, text.encode())
-            _fill(path, chosen, now, use_rsa=profile == "paper")
+            _fill(path, chosen, authority, now, use_rsa=profile == "paper")
             os.rename(draft, path / config.FILE)
         except BaseException:
             if draft.exists():
-                _clear(path)
+                _clear(path, authority)
             raise
         finally:
             with suppress(OSError):
@@ -71,12 +74,17 @@ def _check_unused(path: Path) -> None:
             )
 
 
-def _fill(path: Path, chosen: Config, now: int, *, use_rsa: bool) -> None:
+def _fill(
+    path: Path, chosen: Config, given: files.StrPath | None, now: int, *, use_rsa: bool
+) -> None:
     deployment = os.urandom(ID_BYTES)
-    authority = Authority.create(f"SKA {deployment.hex()}", use_rsa=use_rsa)
-    files.create(path / directory.CA_KEY, authority.key.reveal())
-    files.create(path / directory.CA, authority.certificate)
-    files.create(path / directory.PROBE, authority.credential("probe").reveal())
+    authority = authority_file.found(authority_file.locate(given, deployment), deployment)
+    check_outside(authority.path, path)
+    ca = CertificateAuthority.create(f"SKA {deployment.hex()}", use_rsa=use_rsa)
+    files.create(path / directory.CA_KEY, ca.key.reveal())
+    files.create(path / directory.CA, ca.certificate)
+    files.create(path / directory.PROBE, ca.credential("probe").reveal())
+    authority.create()
     if not chosen.kms:
         embedded.EmbeddedVault(path).create()
     if not chosen.database:
@@ -99,11 +107,12 @@ def _fill(path: Path, chosen: Config, now: int, *, use_rsa: bool) -> None:
             limit = exchange.request_limit(scheme)
             records.decisions.put_meta(MetaRow(schema.FORMAT, deployment, limit, made.pointer))
             NewKeys.make(vault, scheme.wrap_kems).install(records, now)
+            records.cards.charters.add(CharterRow(1, authority.charters[0]))
             records.audit.add(now, "initialised")
         database.flush()
 
 
-def _clear(path: Path) -> None:
+def _clear(path: Path, given: files.StrPath | None) -> None:
     """The draft goes last, so that this too can be killed."""
     draft = path / config.UNFINISHED / config.FILE
     if (path / config.FILE).exists():
@@ -115,6 +124,9 @@ def _clear(path: Path) -> None:
                 heading = schema.unverified_heading(database)
                 if heading and heading.deployment == directory.read_deployment(path):
                     schema.drop(database)
+    with suppress(SkaError):
+        deployment = directory.read_deployment(path)
+        authority_file.load(authority_file.locate(given, deployment), deployment).path.unlink()
     shutil.rmtree(path / sqlite.FOLDER, ignore_errors=True)
     for name in _FILES:
         (path / name).unlink(missing_ok=True)

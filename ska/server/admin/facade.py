@@ -1,64 +1,46 @@
 """The library's `Server`: what an operator can do. All of it is safe while `ska serve` runs."""
 
-import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, Self
+from typing import Self
 
 from ska.common import batches
 from ska.common.clock import SYSTEM, Clock
 from ska.common.files import StrPath
+from ska.common.operator.commands import Operator
 from ska.errors import KeyUnavailable, Refused, Unavailable
-from ska.protocol import identity, names, rejoin, tree
+from ska.protocol import names, tree
 from ska.protocol.reasons import Reason
-from ska.protocol.scheme import Terms
 from ska.protocol.tree import Link, SessionKey
-from ska.server.admin import confirming, revoking
+from ska.server.admin.local import Local
 from ska.server.directory import Directory
-from ska.server.service.door import HALTED
+from ska.server.store.decisions import HALTED
 from ska.server.store.records import Records
-from ska.server.store.rows import ACTIVE, INVITED, THE_SERVER, DeviceRow, RejoinRow
+from ska.server.store.rows import ACTIVE, THE_SERVER
 
 
-class Invited(NamedTuple):
-    name: str
-    file: str
-    expires_at: int
+class Server(Operator):
+    """Threads may share it. `authority` names the file of the authority's key."""
 
-
-class DeviceInfo(NamedTuple):
-    name: str
-    status: str
-    """invited, expired, active, suspended, revoked, damaged, or waiting to rejoin."""
-    scheme: str = ""
-    groups: Sequence[str] = ()
-    fingerprint: str | None = None
-    invited_at: int | None = None
-    keyed_at: int | None = None
-    seen_at: int | None = None
-    note: str | None = None
-
-
-class Event(NamedTuple):
-    at: int
-    event: str
-    device: str
-    detail: str
-    times: int
-
-
-class Server:
-    """Threads may share it."""
-
-    def __init__(self, directory: Directory) -> None:
+    def __init__(
+        self, directory: Directory, authority: StrPath | None, passphrase: str | None
+    ) -> None:
+        super().__init__(Local(directory), authority, passphrase)
         self.directory = directory
         self.path = directory.path
         self.config = directory.config
         self._store = directory.store
 
     @classmethod
-    def open(cls, path: StrPath, *, clock: Clock = SYSTEM) -> Self:
-        return cls(Directory(path, clock))
+    def open(
+        cls,
+        path: StrPath,
+        *,
+        authority: StrPath | None = None,
+        passphrase: str | None = None,
+        clock: Clock = SYSTEM,
+    ) -> Self:
+        return cls(Directory(path, clock), authority, passphrase)
 
     @classmethod
     def init(
@@ -70,6 +52,7 @@ class Server:
         allow_classic: bool = False,
         kms: StrPath | None = None,
         database: str | None = None,
+        authority: StrPath | None = None,
         clock: Clock = SYSTEM,
     ) -> Self:
         """Make a new server. Existing keys are never overwritten."""
@@ -78,76 +61,16 @@ class Server:
         kms_file = Path(kms).absolute() if kms else None
         listed, now = [urls] if isinstance(urls, str) else urls, int(clock.now())
         creation.create(
-            Path(path).absolute(), listed, profile, allow_classic, kms_file, database, now
+            Path(path).absolute(),
+            listed,
+            profile,
+            allow_classic,
+            kms_file,
+            database,
+            authority,
+            now,
         )
-        return cls.open(path, clock=clock)
-
-    def invite(
-        self,
-        name: str,
-        file: StrPath | BinaryIO,
-        *,
-        scheme: str | None = None,
-        groups: Iterable[str] = (),
-    ) -> Invited:
-        return self.invite_many({name: file}, scheme=scheme, groups=groups)[0]
-
-    def invite_many(
-        self,
-        files: Mapping[str, StrPath | BinaryIO],
-        *,
-        scheme: str | None = None,
-        groups: Iterable[str] = (),
-    ) -> list[Invited]:
-        """Write an invite for each name to its path or stream, all or none."""
-        from ska.server.admin import invites
-
-        groups = [groups] if isinstance(groups, str) else groups
-        made = invites.create(self.directory, files, scheme, groups)
-        paths = (str(at) if isinstance(at, str | os.PathLike) else "-" for at in files.values())
-        return [Invited(name, path, end) for (name, end), path in zip(made, paths, strict=True)]
-
-    def devices(self) -> list[DeviceInfo]:
-        return list(self.each_device())
-
-    def each_device(self) -> Iterator[DeviceInfo]:
-        """`devices`, without holding them all in memory. Requests to rejoin come first."""
-        now = self.directory.now()
-        with self._store.reading() as records:
-            waiting = set()
-            for request in records.rejoins.each():
-                waiting.add(request.device)
-                yield _describe_request(records, request)
-            for found in records.devices.by_name():
-                if not found.sound:
-                    yield DeviceInfo(records.devices.name_of(found), "damaged")
-                elif found.row.status == ACTIVE or found.row.id not in waiting:
-                    yield _describe(found.row, now)
-
-    def waiting(self) -> list[DeviceInfo]:
-        """List the requests to rejoin."""
-        with self._store.reading() as records:
-            return [_describe_request(records, each) for each in records.rejoins.each()]
-
-    def is_halted(self) -> bool:
-        """Whether the store went back in time, so that the server waits for `restore.confirm`."""
-        with self._store.reading() as records:
-            return bool(records.decisions.meta().halted)
-
-    def revoke(self, name: str) -> None:
-        """Refuse a device, or its invite, from now on. The name is then free again."""
-        revoking.revoke(self.directory, names.normalise(name))
-
-    def audit(self, last: int = 1000, device: str | None = None) -> list[Event]:
-        """Return the latest events, oldest first."""
-        return list(self.each_event(last, device))
-
-    def each_event(self, last: int | None = None, device: str | None = None) -> Iterator[Event]:
-        """`audit`, without holding them all in memory."""
-        device = names.normalise(device) if device else None
-        with self._store.reading() as records:
-            for page in records.audit.pages(last, device):
-                yield from (Event(*row[1:5], row.times) for row in page)
+        return cls.open(path, authority=authority, clock=clock)
 
     def collect(self, peer: str, key_id: object) -> SessionKey:
         """Collect, once, a key that the device `peer` shares with the server."""
@@ -193,37 +116,3 @@ class Server:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _describe(row: DeviceRow, now: int) -> DeviceInfo:
-    return DeviceInfo(
-        row.name,
-        "expired" if row.status == INVITED and row.invite_expires <= now else row.status,
-        row.read_terms().scheme.name if row.terms else "",
-        row.group_names.split(),
-        row.fingerprint.hex() or None,
-        row.invited,
-        row.keyed,
-        row.seen,
-    )
-
-
-def _describe_request(records: Records, request: RejoinRow) -> DeviceInfo:
-    stored = records.devices.sound(request.device)
-    if len(records.rejoins.of(request.device)) > 1:
-        why = "several homes ask, so confirm one by name and code"
-    elif confirming.is_routine(request, stored):
-        why = "it rekeyed since the store's record"
-    elif stored and stored.keyed:
-        why = "its home is stale or a copy, so confirm it by name"
-    else:
-        why = "the store has no record of it, so confirm it by name"
-    return DeviceInfo(
-        request.name,
-        "waiting",
-        Terms.decode(request.terms).scheme.name,
-        request.group_names.split(),
-        identity.fingerprint(request.identity).hex(),
-        seen_at=request.asked,
-        note=f"request {rejoin.code(request.request)}: {why}",
-    )

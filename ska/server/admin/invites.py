@@ -1,150 +1,288 @@
-"""Making invites."""
+"""The server's side of invites and tokens: drafting them, and recording the drafts."""
 
 import os
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from typing import BinaryIO
+from typing import NamedTuple
 
-from ska.common import files
-from ska.common.files import StrPath
-from ska.errors import InputError, Unavailable
-from ska.protocol import envelope, invite, labels, messages, names
+from ska.common.operator.desk import NotDone
+from ska.errors import AuthenticationFailed, ConfigError, InputError, ProtocolError
+from ska.protocol import admin, envelope, labels, messages, names, trust
+from ska.protocol.admin import Draft, Order, Prepared, Role
 from ska.protocol.crypto.secret import KEY_BYTES, Secret
+from ska.protocol.crypto.symmetric import seal, unseal
+from ska.protocol.encoding import join
 from ska.protocol.envelope import Pass
-from ska.protocol.invite import Invite
-from ska.protocol.scheme import ID_BYTES, Terms
+from ska.protocol.scheme import ID_BYTES, Scheme, Terms
+from ska.protocol.structures import pack, unpack
+from ska.protocol.trust import Charter, Power
 from ska.server.admin import keys
-from ska.server.directory import Directory, open_authority
-from ska.server.service.door import HALTED
+from ska.server.admin.rights import Actor
+from ska.server.directory import Directory, open_ca
+from ska.server.store.cards import signer_of
+from ska.server.store.decisions import HALTED
 from ska.server.store.devices import DeviceKeys
 from ska.server.store.records import Records
 from ska.server.store.rows import INVITED, DeviceRow
 
 DEFAULT_GROUP = "default"
 MAX_GROUPS = 256
-
-Target = StrPath | BinaryIO
-
-
-def create(
-    directory: Directory,
-    wanted: Mapping[str, Target],
-    scheme_name: str | None,
-    group_names: Iterable[str],
-) -> list[tuple[str, int]]:
-    """Write an invite for each name, all or none. Return each name with the expiry."""
-    config, store = directory.config, directory.store
-    scheme = config.scheme(scheme_name)
-    groups = sorted({names.normalise(group, "group") for group in group_names}) or [DEFAULT_GROUP]
-    if len(groups) > MAX_GROUPS:
-        raise InputError(f"a device can be in {MAX_GROUPS} groups at most; name fewer")
-    targets = _targets(wanted)
-    now = directory.now()
-    expires = now + config.invite_lifetime
-    with store.reading() as records:
-        for name in targets:
-            _check_free(records, name, now)
-    wrap_keys = keys.enable(directory, scheme)
-    key_ids = tuple(key.id for key in wrap_keys)
-    directory.unlock()
-    authority = open_authority(directory.path)
-    ca = authority.certificate
-    made: list[tuple[Terms, Secret]] = []
-
-    def record_all(records: Records) -> None:
-        if records.decisions.meta(lock=True).halted:
-            raise Unavailable(HALTED)
-        if records.wrap_keys.current(scheme.wrap_kems) != wrap_keys:
-            raise Unavailable("the wrap keys were rotated just now; run the command again")
-        for terms, secret in made:
-            _record(records, terms, secret, " ".join(groups), now, expires)
-
-    # Files first: a crash then leaves a useless file, not a name taken by a lost invite. The lock
-    # keeps another run from taking ours for such a file.
-    with files.Locked(directory.path):
-        try:
-            for name, target in targets.items():
-                device_id, secret = os.urandom(ID_BYTES), Secret(os.urandom(KEY_BYTES))
-                terms = Terms(directory.deployment, device_id, name, scheme, config.cost, key_ids)
-                credential = authority.credential(name)
-                holder = Pass(device_id, 0, envelope.door_key(messages.invite_mac_key(secret)))
-                sealed = holder.seal(directory.key(labels.PASS_KEY), os.urandom)
-                text = Invite(
-                    terms, wrap_keys, config.urls, ca, credential, expires, secret, sealed
-                )
-                _write(directory, target, text.encode())
-                made.append((terms, secret))
-            store.transact(record_all)
-        except BaseException:
-            for terms, _ in made:
-                with suppress(OSError):
-                    if isinstance(target := targets[terms.name], str | os.PathLike):
-                        os.unlink(target)
-            raise
-    store.database.flush()
-    return [(name, expires) for name in targets]
+_MAX_LIFETIME = 3650 * 86_400
 
 
-def _write(directory: Directory, target: Target, text: bytes) -> None:
-    if not isinstance(target, str | os.PathLike):
-        target.write(text)
-        target.flush()
-        return
-    if os.path.isfile(target) and _was_never_recorded(directory, target):
-        os.unlink(target)
-    files.create(target, text)
+class _Sealed(NamedTuple):
+    row: DeviceRow
+    secret: Secret
 
 
-def _was_never_recorded(directory: Directory, path: StrPath) -> bool:
-    """Whether the file is just an invite of ours that a killed run left, which nobody can use."""
-    try:
-        with open(path, "rb") as file:
-            text = file.read(invite.MAX_BYTES + 1)
-        left = Invite.decode(text)
-    except (OSError, InputError):
-        return False
-    if left.terms.deployment != directory.deployment or left.encode() != text:
-        return False
+def prepare(directory: Directory, actor: Actor, request: admin.Prepare) -> Prepared:
+    """This may need the vault, and so runs in no transaction."""
+    order, now, config = request.order, directory.now(), directory.config
     with directory.store.reading() as records:
-        return records.devices.get(left.terms.device_id) is None
-
-
-def _targets(wanted: Mapping[str, Target]) -> dict[str, Target]:
-    targets: dict[str, Target] = {}
-    for typed, target in wanted.items():
-        name = names.normalise(typed)
-        if name == names.SERVER:
-            raise InputError(f"the name {name} stands for the key server; choose another")
-        if name in targets:
-            raise InputError(f"{name} is named twice, as case makes no difference; name it once")
-        targets[name] = target
-    paths = [os.path.abspath(at) for at in targets.values() if isinstance(at, str | os.PathLike)]
-    if len(set(paths)) < len(paths):
-        raise InputError("two invites would go to one file; give each its own")
-    return targets
-
-
-def _check_free(records: Records, name: str, now: int) -> DeviceRow | None:
-    """Return the expired invite, if any, that still holds the name."""
-    holder = records.devices.named(name)
-    if holder and holder.status != INVITED:
-        raise InputError(f"{name} is already enrolled; choose another name, or `ska revoke {name}`")
-    if holder and holder.invite_expires > now:
-        raise InputError(
-            f"{name} has an open invite; use that, or `ska revoke {name}` to cancel it"
+        _check_not_halted(records)
+        planned = [_plan(records, actor, order, each.name, now) for each in request.wanted]
+        # A replacement keeps its scheme, unless the order names another.
+        earlier = {old.read_terms().scheme.name for _, old in planned if old and old.terms}
+        if not order.scheme and len(earlier) > 1:
+            raise InputError("those devices differ in scheme; name one, or replace them apart")
+        scheme = config.scheme(order.scheme or next(iter(earlier), None))
+        verdicts = [
+            _judge_file(records, row, scheme, *each[1:], now)
+            for (row, _), each in zip(planned, request.wanted, strict=True)
+        ]
+        replaces = [_former(records, row.name) if order.replace else () for row, _ in planned]
+        charters, has_authority = records.cards.after(request.charter), bool(records.cards.number())
+        own = records.cards.chain(actor.row.signing) if actor.row else ()
+    if not has_authority and any(Role(row.role).invites or row.standby for row, _ in planned):
+        raise ConfigError("that needs an authority, and there is none; run `ska authority adopt`")
+    wrap_keys, ca = keys.enable(directory, scheme), open_ca(directory.path)
+    directory.unlock()
+    drafts = []
+    for (row, _), (kept, useless), former in zip(planned, verdicts, replaces, strict=True):
+        secret, device_id = Secret(os.urandom(KEY_BYTES)), os.urandom(ID_BYTES)
+        terms = Terms(
+            directory.deployment,
+            device_id,
+            row.name,
+            scheme,
+            config.cost,
+            tuple(key.id for key in wrap_keys),
         )
-    return holder
+        name = names.token_name(row.name, device_id) if order.uses else row.name
+        lifetime = min(order.lifetime or config.invite_lifetime, _MAX_LIFETIME)
+        row = kept or row._replace(
+            id=device_id, name=name, terms=terms.encode(), invite_expires=now + lifetime
+        )
+        holder = Pass(device_id, 0, envelope.door_key(messages.invite_mac_key(secret)))
+        sealed = seal(
+            directory.key(labels.DRAFT), labels.DRAFT, pack(_Sealed(row, secret)), b"", os.urandom
+        )
+        drafts.append(
+            Draft(
+                row.terms,
+                ca.credential(terms.name),
+                secret,
+                holder.seal(directory.key(labels.PASS_KEY), os.urandom),
+                row.invite_expires,
+                Role(row.role),
+                row.prefix,
+                former,
+                b"" if kept else sealed,
+                useless,
+            )
+        )
+    publics = join(*(key.public for key in wrap_keys))
+    return Prepared(
+        publics, config.urls, ca.certificate, charters, has_authority, b"".join(own), tuple(drafts)
+    )
 
 
-def _record(
-    records: Records, terms: Terms, secret: Secret, groups: str, now: int, expires: int
-) -> None:
-    devices = records.devices
-    if lapsed := _check_free(records, terms.name, now):
-        devices.erase(lapsed)
-    row = DeviceRow(terms.device_id, terms.name, INVITED, groups, terms.encode(), now, expires)
-    if not devices.rows.add(
-        devices.holding(row, DeviceKeys(secret, messages.invite_mac_key(secret)))
+def record(
+    records: Records, directory: Directory, actor: Actor, request: admin.Record
+) -> list[str]:
+    _check_not_halted(records)
+    devices, now, charter, recorded = records.devices, directory.now(), records.cards.charter(), []
+    for entry in request.entries:
+        try:
+            row, secret = unpack(
+                _Sealed, unseal(directory.key(labels.DRAFT), labels.DRAFT, entry.sealed, b"")
+            )
+        except AuthenticationFailed:
+            raise InputError("that draft is not this server's; run the command again") from None
+        terms = row.read_terms()
+        _check_rights(actor, row, terms.name)
+        # A draft serves once, or whoever kept it could undo its revocation.
+        is_used = devices.rows.any("id = ?", row.id) or records.decisions.has_revoked(row.id)
+        if (
+            is_used
+            or row.inviter != (actor.row.id if actor.row else b"")
+            or row.invite_expires <= now
+        ):
+            raise InputError("that draft is used up; run the command again")
+        if (
+            tuple(key.id for key in records.wrap_keys.current(terms.scheme.wrap_kems))
+            != terms.wrap_key_ids
+        ):
+            raise NotDone("the wrap keys were rotated just now; run the command again")
+        if lapsed := _check_free(records, row, now):
+            records.announce_revocation(lapsed, now)
+            devices.erase(lapsed)
+        if charter or entry.warrants:
+            row = _with_warrants(records, charter, actor, row, entry.warrants)
+        if not devices.rows.add(
+            devices.holding(row, DeviceKeys(secret, messages.invite_mac_key(secret)))
+        ):
+            raise InputError(
+                f"{row.name} was invited just now by someone else; choose another name"
+            )
+        records.audit.add(now, *_event(row, terms))
+        recorded.append(row.name)
+    return recorded
+
+
+def _plan(
+    records: Records, actor: Actor, order: Order, typed: str, now: int
+) -> tuple[DeviceRow, DeviceRow | None]:
+    """Return the row to be, without its id and terms, and the one that it would replace."""
+    name, old = names.normalise(typed), None
+    if name == names.SERVER and not order.uses:
+        raise InputError(f"the name {name} stands for the key server; choose another")
+    actor.check_name(name)
+    if order.replace:
+        if actor.role is not Role.ADMIN:
+            raise actor.lacks("replace a device", "that takes the role admin")
+        old = records.devices.last_enrolled_as(name)
+        if not (old or _former(records, name)):
+            raise InputError(f"no device has enrolled as {name}; invite it without --replace")
+        if old:
+            actor.check_target(old)
+    inherited = old or DeviceRow(b"", name, INVITED, "", b"", now, now)
+    default = actor.row.group_names if actor.row and actor.role is Role.INVITER else DEFAULT_GROUP
+    role = order.role or Role(inherited.role)
+    row = DeviceRow(
+        b"",
+        name,
+        INVITED,
+        " ".join(sorted(set(order.groups))) or (old.group_names if old else default),
+        b"",
+        now,
+        now,
+    )
+    row = row._replace(
+        role=str(role),
+        prefix=(inherited.prefix if order.prefix is None else order.prefix) if role.invites else "",
+        standby=int(order.replace),
+        uses=order.uses or None,
+        silence=min(order.silence, _MAX_LIFETIME) or inherited.silence,
+        inviter=actor.row.id if actor.row else b"",
+    )
+    if order.prefix and not role.invites:
+        raise InputError("a prefix limits an admin or an inviter; give --role too")
+    if len(row.groups) > MAX_GROUPS:
+        raise InputError(f"a device can be in {MAX_GROUPS} groups at most; name fewer")
+    if order.uses and (order.replace or role is not Role.DEVICE):
+        raise InputError("a token gives no role and replaces no device; use `ska invite`")
+    _check_rights(actor, row, name)
+    return row, old
+
+
+def _check_rights(actor: Actor, row: DeviceRow, name: str) -> None:
+    actor.check_name(name)
+    actor.check_groups(row.groups)
+    if row.role != Role.DEVICE:
+        actor.check_unlimited(f"give the role {row.role}")
+
+
+def _judge_file(
+    records: Records, row: DeviceRow, scheme: Scheme, left_over: bytes, now: int
+) -> tuple[DeviceRow | None, bool]:
+    """Return the open invite in the file if it is the one ordered, and whether the file can go."""
+    left = records.devices.get(left_over) if left_over else None
+    if (
+        left
+        and left.status == INVITED
+        and left.invite_expires > now
+        and left.uses is None
+        and not row.uses
     ):
-        raise InputError(f"{terms.name} was invited just now by someone else; choose another name")
-    records.audit.add(now, "invited", terms.name, f"scheme {terms.scheme.name}, groups {groups}")
+        ordered = ("name", "group_names", "role", "prefix", "standby")
+        if left.read_terms().scheme == scheme and all(
+            getattr(left, at) == getattr(row, at) for at in ordered
+        ):
+            return left, False
+    if not row.uses:
+        _check_free(records, row, now)
+    return None, bool(left_over) and not left and not records.decisions.has_revoked(left_over)
+
+
+def _former(records: Records, name: str) -> tuple[bytes, ...]:
+    """Several, so that a peer that has missed one replacement follows the next."""
+    old = records.devices.last_enrolled_as(name)
+    known = [old.fingerprint, *records.cards.replaced_by(old)] if old else []
+    known += records.decisions.revoked_keys(name, trust.MAX_REPLACED)
+    return tuple(dict.fromkeys(filter(None, known)))[: trust.MAX_REPLACED]
+
+
+def _check_free(records: Records, row: DeviceRow, now: int) -> DeviceRow | None:
+    """Return the lapsed invite or device, if any, that is still in the way."""
+    name = row.name
+    other = records.devices.named(name, standby=bool(row.standby))
+    if not row.standby and not other:
+        other = records.devices.named(name, standby=True)
+    if not other or other.has_lapsed(now):
+        return other
+    if other.status != INVITED:
+        raise InputError(
+            f"{name} is already enrolled; choose another name, or add --replace to replace it"
+        )
+    if row.standby:
+        return other
+    raise InputError(f"{name} has an open invite; use that, or `ska revoke {name}` to cancel it")
+
+
+def _with_warrants(
+    records: Records,
+    charter: Charter | None,
+    actor: Actor,
+    row: DeviceRow,
+    warrants: tuple[bytes, ...],
+) -> DeviceRow:
+    """The server needs no trust in them. It keeps out those that would only fail at a peer."""
+    role, cards = Role(row.role), records.cards
+    if not charter:
+        raise ConfigError("the store has lost its authority; run `ska authority adopt`")
+    try:
+        if len(warrants) != 1 + role.invites:
+            raise AuthenticationFailed
+        by_admin = bool(actor.row) and not (row.standby or role.invites)
+        above = cards.chain(actor.row.signing) if actor.row and by_admin else ()
+        warrant = trust.verify_warrants(charter, (*above, warrants[0]))
+        power = Power.TOKEN if row.uses else Power.VOUCHER
+        if (warrant.power, warrant.name) != (power, row.read_terms().name):
+            raise AuthenticationFailed
+        signer = b"" if above else signer_of(charter, warrants[0])
+        own = [cards.put(each, signer_of(charter, each)) for each in warrants[1:]]
+    except ProtocolError:
+        raise ConfigError(
+            "the invite's warrant is not the present authority's; run the command again, and if "
+            "that fails have this admin replaced"
+        ) from None
+    last = cards.put(warrants[0], signer, b"" if row.uses else row.id)
+    ids = (actor.row.signing if actor.row and above else b"") + join(last)
+    return row._replace(warrants=ids, signing=join(*own))
+
+
+def _check_not_halted(records: Records) -> None:
+    if records.decisions.meta().halted:
+        raise NotDone(HALTED)
+
+
+def _event(row: DeviceRow, terms: Terms) -> tuple[str, str, str]:
+    detail = f"scheme {terms.scheme.name}, groups {row.group_names}"
+    if row.uses:
+        return (
+            "token made",
+            "",
+            f"{names.token_id(row.id)} for {terms.name}, {row.uses} uses, {detail}",
+        )
+    if row.role != Role.DEVICE:
+        detail += f", role {row.role}" + (f" for {row.prefix}" if row.prefix else "")
+    return "replacement invited" if row.standby else "invited", row.name, detail

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from ska.protocol import exchange
 from ska.protocol.scheme import Scheme
 from ska.protocol.shares import WrapKey
+from ska.server.admin import timekeeping
 from ska.server.directory import Directory
-from ska.server.service import timekeeping
 from ska.server.store.records import Records
 from ska.server.store.sealing import NewKey
 from ska.server.vault import Vault

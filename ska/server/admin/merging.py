@@ -8,7 +8,7 @@ vouches for none.
 
 from collections import Counter
 
-from ska.server.admin.backup_file import Reader, SavedDevice
+from ska.server.admin.backup_file import PLAIN_TABLES, Reader, SavedDevice
 from ska.server.store.devices import NO_KEY
 from ska.server.store.records import Records
 from ska.server.store.rows import (
@@ -20,7 +20,7 @@ from ska.server.store.rows import (
     EventRow,
     IdentityRow,
 )
-from ska.server.store.tables import DamagedRecord
+from ska.server.store.tables import DECISIONS, RULES, DamagedRecord, Rows
 from ska.server.vault import VaultUnavailable
 
 
@@ -34,14 +34,14 @@ class Merge:
         self._lost_generations: set[int] = set()
         self._revoked_names: set[str] = set()
         self._revoked_ids: set[object] = set()
-        self._store_is_older = False
+        self._store_is_older = self._lacked_decisions = False
         self.damaged = self.invites_voided = self.links_voided = 0
 
     def run(self) -> None:
         devices = self._devices
         self.links_voided = self._records.links.drop_all()
         self._records.rejoins.drop_all()
-        self._merge_decisions()
+        self._merge_plain_tables()
         self._merge_events()
         revoked = {
             saved.row.id
@@ -67,14 +67,22 @@ class Merge:
         for row in devices.with_status(INVITED):
             self.invites_voided += self._records.void(row, self._now)
 
-    def _merge_decisions(self) -> None:
-        decisions = self._records.decisions.rows
-        for found in decisions.pages():
-            for row, sound, _ in found:
-                if not sound:
-                    decisions.remove(row)
-        for page in self._source.decisions():
-            decisions.add(*page)
+    def _merge_plain_tables(self) -> None:
+        """Add what the store lacks. Of two rules for one pair, the later wins."""
+        groups = self._records.groups
+        for table in PLAIN_TABLES:
+            rows = Rows(self._records.session, table)
+            for found in rows.pages():
+                for row, sound, _ in found:
+                    if not sound:
+                        rows.remove(row)
+            for page in self._source.table(table):
+                added = rows.add(*page)
+                self._lacked_decisions |= table is DECISIONS and bool(added)
+        for rules in self._source.table(RULES):
+            for rule in rules:
+                if (ours := groups.rule(rule.one, rule.other)) and ours.revision < rule.revision:
+                    groups.put(rule)
 
     def _was_revoked(self, row: DeviceRow) -> bool:
         return self._records.decisions.has_revoked(row.id)
@@ -147,6 +155,10 @@ class Merge:
             elif ours:
                 # Counters compare only within one chain: a thief can run up an old one's.
                 is_later = _age(row) > _age(ours)
+                # A change of groups steps no chain.
+                is_later |= (
+                    self._lacked_decisions and _age(row) == _age(ours) and row.groups != ours.groups
+                )
                 if ours.status == REVOKED or not is_later:
                     continue
                 self._store_is_older = True

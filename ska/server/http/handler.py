@@ -79,6 +79,7 @@ class Handler:
         visit = service.door.open(body) or await self._calls.run(
             facts["client"], partial(service.door.open_without_pass, body)
         )
+        visit = visit._replace(origin=facts["client"])
         answer = await self._answer(visit)
         if answer.outcome == Status.QUIET:
             with (

@@ -15,7 +15,8 @@ from ska.common.addresses import Address
 from ska.common.files import Locked, StrPath
 from ska.errors import ConfigError, SkaError
 from ska.protocol.observer import Observer
-from ska.server.directory import CREDENTIAL, Directory, open_authority
+from ska.server.directory import CREDENTIAL, Directory, open_ca
+from ska.server.http import journal
 
 _GRACE_SECONDS = 8
 _KILL_SECONDS = 10
@@ -43,12 +44,13 @@ def serve(
         monitoring = config.metrics and addresses.bind(config.metrics, "as metrics in ska.toml")
         hosts = list(dict.fromkeys(each.host for each in config.addresses))
         # Made at each start, so that it always names the configured URLs.
-        credential = open_authority(directory.path).credential("SKA key server", hosts)
+        credential = open_ca(directory.path).credential("SKA key server", hosts)
         with Locked(directory.path) as locked:
             locked.replace({CREDENTIAL: credential.reveal()})
         limits = _fit_descriptors(config.max_connections, config.max_watches)
         logs.log("starting", address=str(address), urls=config.urls, workers=count)
-        asyncio.run(_supervise(directory, sock, monitoring, count, limits, make_observer))
+        with journal.copying(directory):
+            asyncio.run(_supervise(directory, sock, monitoring, count, limits, make_observer))
         directory.store.database.flush()
     logs.log("stopped")
 

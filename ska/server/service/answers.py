@@ -13,6 +13,7 @@ from ska.server.service.door import Door, Visit
 from ska.server.service.granting import Granter
 from ska.server.service.rejoining import Rejoiner
 from ska.server.service.throttle import EXCHANGE_WEIGHT, Throttle
+from ska.server.store import audit
 from ska.server.store.rows import REVOKED, MetaRow
 
 
@@ -42,6 +43,10 @@ class Service:
 
     def begin(self, visit: Visit) -> Answer | Admitted:
         """The quick half of `answer`, which is all that most requests need."""
+        with audit.acting("", visit.origin):
+            return self._begin(visit)
+
+    def _begin(self, visit: Visit) -> Answer | Admitted:
         meta, message = self.door.hear(visit), visit.letter.message
         if message == envelope.WATCH:
             self.throttle.admit(visit.sender, 1)
@@ -65,14 +70,15 @@ class Service:
     def finish(self, admitted: Admitted) -> Answer:
         visit, meta, request = admitted
         if isinstance(request, Rejoiner):
-            answer = self._rejoin(visit, request)
+            with audit.acting(request.terms.name, visit.origin):
+                answer = self._rejoin(visit, request)
         else:
             try:
-                answer = self._dispatcher.serve(request, meta)
+                answer = self._dispatcher.serve(request, meta, visit.origin)
             except AuthenticationFailed:
                 return self._unrecognised(visit, meta)
-            if request.header.kind is Kind.ENROL:
-                # So that the device is a witness to its own enrolment.
+            if answer.operation in ("enrol", "admin"):
+                # So that the device is a witness to its own decision.
                 meta = self.door.hear(visit)
         return answer._replace(body=self.door.seal(visit, meta, Status.ANSWERED, answer.body))
 

@@ -14,25 +14,26 @@ from typing import NamedTuple
 
 from ska.common.logs import log
 from ska.errors import AuthenticationFailed, Malformed, Refused
-from ska.protocol import calls, exchange, identity, messages, operations, prekeys
+from ska.protocol import calls, exchange, messages, operations, prekeys
 from ska.protocol.calls import Reply
 from ska.protocol.chain import Chain
 from ska.protocol.crypto.secret import Secret
-from ska.protocol.encoding import split
 from ska.protocol.exchange import Agreement
 from ska.protocol.identity import Identity
 from ska.protocol.messages import Header, Kind
-from ska.protocol.operations import Rekey
+from ska.protocol.operations import Administer, Rekey
 from ska.protocol.reasons import Reason
 from ska.server.directory import Directory
 from ska.server.service import granting
+from ska.server.service.administering import Errand
+from ska.server.service.enrolling import Enrolment
 from ska.server.service.granting import Granter
 from ska.server.service.operations import Operations
 from ska.server.service.throttle import EXCHANGE_WEIGHT
+from ska.server.store import audit
 from ska.server.store.devices import NO_KEY, DeviceKeys
 from ska.server.store.records import Records
 from ska.server.store.rows import (
-    ACTIVE,
     INVITED,
     REVOKED,
     SUSPENDED,
@@ -107,10 +108,11 @@ class Dispatcher:
         self._store = directory.store
         self._granter = granter
 
-    def serve(self, request: Request, meta: MetaRow) -> Answer:
+    def serve(self, request: Request, meta: MetaRow, origin: str) -> Answer:
         while True:
             try:
-                answer = self._attempt(request, meta)
+                with audit.acting(request.device.name, origin):
+                    answer = self._attempt(request, meta, origin)
                 break
             except LostRace:
                 request = self.authenticate(request.message)
@@ -135,18 +137,21 @@ class Dispatcher:
             standing = Standing.REPEAT
         return Request(message, header, body, mac_key, standing, device, keys)
 
-    def _attempt(self, request: Request, meta: MetaRow) -> Answer:
+    def _attempt(self, request: Request, meta: MetaRow, origin: str) -> Answer:
         device, header = request.device, request.header
         name, kind = device.name, header.kind.name.lower()
         try:
-            if device.status in (REVOKED, SUSPENDED):
-                raise Refused(Reason(device.status))
+            self._check_standing(device)
             if request.standing is Standing.REPEAT:
                 return Answer(device.last_reply, name, kind, "repeat")
             if not self._config.allows(device.read_terms().scheme):
                 raise Refused(Reason.SCHEME)
             if header.kind is Kind.ENROL:
-                return Answer(self._enrol(request, meta), name, kind, calls.OK)
+                enrolment = Enrolment(self._directory, device, request.keys, request.message)
+                with audit.acting(enrolment.name, origin):
+                    return Answer(
+                        enrolment.reply(self._granter, meta), enrolment.name, kind, calls.OK
+                    )
             if request.standing is Standing.SPENT:
                 raise Refused(
                     Reason.CLONED if header.counter >= device.counter - 1 else Reason.STALE
@@ -160,56 +165,40 @@ class Dispatcher:
         refusal_message = messages.create_refusal(request.mac_key, request.message, reason)
         return Answer(refusal_message, name, kind, reason)
 
-    def _enrol(self, request: Request, meta: MetaRow) -> bytes:
-        device, keys, terms = request.device, request.keys, request.device.read_terms()
-        if device.status != INVITED:
-            raise Refused(Reason.SPENT)
-        if meta.halted:
-            raise Refused(Reason.HALTED)
-        if device.invite_expires <= self._directory.now():
-            raise Refused(Reason.EXPIRED)
-        try:
-            public, proposal = split(request.body, 2)
-            Identity.decode(public).check(terms.scheme)
-        except Malformed:
-            raise Refused(Reason.MALFORMED) from None
-        fingerprint = identity.fingerprint(public)
-        (chain, link, _), grant = self._granter.grant(terms, fingerprint, keys.secret, proposal, 0)
-        now = self._directory.now()
-        enrolled = device._replace(
-            status=ACTIVE, keyed=now, seen=now, fingerprint=fingerprint, era=meta.era
-        )
-        grant = exchange.with_papers(grant, granting.papers(self._directory, enrolled, chain))
-        enrolled = enrolled._replace(
-            last_request=messages.request_digest(request.message),
-            last_reply=messages.create_answer(request.mac_key, request.message, Kind.REPLY, grant),
-        )
-        keys = keys._replace(secret=chain.key, mac_key=chain.mac_key)
-        with self._store.writing() as records:
-            if records.decisions.meta(lock=True).halted:
-                raise Refused(Reason.HALTED)
-            records.devices.rows.replace(device, records.devices.holding(enrolled, keys))
-            records.devices.identities.add(IdentityRow(device.id, public))
-            granting.keep_server_link(records, self._config, device, link)
-            records.decisions.add(now, "enrolment", enrolled)
-            records.audit.add(now, "enrolled", device.name, f"fingerprint {fingerprint.hex()}")
-        return enrolled.last_reply
+    def _check_standing(self, device: DeviceRow) -> None:
+        if device.status == REVOKED and device.keyed:
+            with suppress(DamagedRecord), self._store.reading() as records:
+                holder = records.devices.named(device.name)
+                if (
+                    holder
+                    and holder.keyed
+                    and device.fingerprint in records.cards.replaced_by(holder)
+                ):
+                    raise Refused(Reason.REPLACED)
+        if device.status in (REVOKED, SUSPENDED):
+            raise Refused(Reason(device.status))
+        if device.keyed and device.has_lapsed(self._directory.now()):
+            raise Refused(Reason.SILENT)
 
     def _call(self, request: Request, meta: MetaRow) -> Answer:
         device, keys, header = request.device, request.keys, request.header
         chain = calls.catch_up(Chain(device.counter, keys.secret, keys.mac_key), header.counter)
         plaintext = calls.open_request(chain, header, request.body)
         # From here on, every failure gets a reply.
-        call, reason, result, rekeyed = None, None, b"", None
+        call, reason, result, rekeyed, errand = None, None, b"", None, None
         try:
             call = calls.read_call(header, plaintext)
             if isinstance(call, Rekey):
                 rekeyed = self._rekey(device, meta, chain, call)
+            elif isinstance(call, Administer):
+                errand = Errand(self._directory, device, call)
         except (Refused, Malformed, AuthenticationFailed, VaultUnavailable, DamagedRecord) as error:
             # Even an absent vault: a rekey left pending would hold up the device's other calls.
             reason = _reason(error)
         now, settled, following = self._directory.now(), device, chain.step()
         with self._store.writing() as records:
+            if errand and errand.changes:
+                records.decisions.meta(lock=True)
             if records.devices.get(device.id, lock=True) != device:
                 raise LostRace
             if chain.counter > device.counter:
@@ -226,7 +215,12 @@ class Dispatcher:
                         rekeyed.agreement.chain,
                         rekeyed.grant,
                     )
-                elif call is not None and not isinstance(call, Rekey):
+                elif errand:
+                    result = errand.finish(records)
+                    # It may have changed the caller's own row.
+                    era, device = settled.era, records.devices.get(device.id) or device
+                    settled = device._replace(era=era and device.era)
+                elif call is not None and not isinstance(call, Rekey | Administer):
                     work = Operations(records, self._directory, meta, settled, now)
                     result, settled = work.perform(call, chain), work.caller
             except (Refused, Malformed, VaultUnavailable) as error:
@@ -244,6 +238,8 @@ class Dispatcher:
                 old_mac_key=chain.mac_key if rekeyed else NO_KEY,
             )
             records.devices.rows.replace(device, records.devices.holding(settled, keys))
+        if errand and errand.changes:
+            self._store.database.flush()
         operation = "call" if call is None else operations.name(call)
         return Answer(settled.last_reply, device.name, operation, reply.status)
 

@@ -11,13 +11,9 @@ from ska.protocol import envelope, labels
 from ska.protocol.envelope import Letter, Pass, Receipt, Stamp, Status
 from ska.protocol.scheme import ID_BYTES
 from ska.server.directory import Directory
+from ska.server.store.decisions import HALTED
 from ska.server.store.records import Records
 from ska.server.store.rows import MetaRow
-
-HALTED = (
-    "the key server has halted: a device has shown it a decision that its store lacks, so the "
-    "store went back in time; repeat any lost revocations, then run `ska confirm --all`"
-)
 
 
 class Visit(NamedTuple):
@@ -26,6 +22,8 @@ class Visit(NamedTuple):
     request: bytes
     holder: Pass
     letter: Letter
+    origin: str = ""
+    """The address that it came from, for the audit log."""
 
     def __repr__(self) -> str:
         return "<Visit>"
@@ -79,13 +77,18 @@ class Door:
                     records.audit.add(
                         self._directory.now(), "halted", witness, "the store went back"
                     )
-                records.decisions.change_meta(meta, meta := meta._replace(halted=stamp.epoch + 1))
+                new = meta._replace(halted=max(meta.halted, stamp.epoch + 1))
+                if _shows_lost_dismissal(records, meta, stamp):
+                    new = new._replace(distrusted=1)
+                records.decisions.change_meta(meta, meta := new)
             return meta
 
         return self._directory.store.decide(halt)
 
     def seal(self, visit: Visit, meta: MetaRow, status: Status, answer: bytes = b"") -> bytes:
-        stamp = Stamp(meta.decision, meta.epoch).encode(self._directory.key(labels.STAMP_KEY))
+        stamp = Stamp(meta.decision, meta.epoch, meta.dismissal).encode(
+            self._directory.key(labels.STAMP_KEY)
+        )
         # A witness keeps its stamp until the halt is over, in case the store goes back again.
         stamp = visit.letter.stamp if meta.halted else stamp
         receipt = Receipt(status, max(int(1000 * self._directory.clock.now()), 0), stamp, answer)
@@ -94,6 +97,15 @@ class Door:
 
 def _is_news(records: Records, meta: MetaRow, stamp: Stamp) -> bool:
     """A stamp from before a confirmation is none, so that no device can halt a server at will."""
+    if _shows_lost_dismissal(records, meta, stamp):
+        return True
     if stamp.decision == meta.decision or stamp.epoch < max(meta.epoch, meta.halted):
         return False
     return not records.decisions.knows(stamp.decision)
+
+
+def _shows_lost_dismissal(records: Records, meta: MetaRow, stamp: Stamp) -> bool:
+    """Only a confirmation at the directory answers for this, or that admin could silence it."""
+    if stamp.dismissal == meta.dismissal or meta.distrusted or stamp.epoch < meta.local_epoch:
+        return False
+    return not records.decisions.knows(stamp.dismissal)

@@ -62,9 +62,12 @@ class Granter:
 def papers(directory: Directory, device: DeviceRow, chain: Chain) -> Papers:
     holder = Pass(device.id, device.prekey, envelope.door_key(chain.mac_key))
     record = device.terms, device.fingerprint, device.group_names, device.prekey, device.floor
+    rights = device.role, device.prefix, device.silence, device.signing
     return Papers(
         holder.seal(directory.key(labels.PASS_KEY), os.urandom),
-        Ticket(*record, chain.recovery_secret).seal(directory.key(labels.TICKET_KEY), os.urandom),
+        Ticket(*record, chain.recovery_secret, *rights).seal(
+            directory.key(labels.TICKET_KEY), os.urandom
+        ),
     )
 
 

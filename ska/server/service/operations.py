@@ -5,6 +5,7 @@ An operation that refuses has changed nothing, the audit log aside.
 
 import logging
 import os
+from contextlib import suppress
 from typing import assert_never
 
 from ska.common.logs import log
@@ -15,7 +16,9 @@ from ska.protocol.crypto.secret import KEY_BYTES, Secret
 from ska.protocol.encoding import join
 from ska.protocol.links import Party, Span
 from ska.protocol.operations import (
+    AskCards,
     AskPapers,
+    Cards,
     Deposit,
     Fetch,
     Fetched,
@@ -35,9 +38,10 @@ from ska.server.store.records import Records
 from ska.server.store.rows import SUSPENDED, DeviceRow, LinkRow, MetaRow
 from ska.server.store.tables import DamagedRecord
 
-Quick = Lookup | Deposit | Fetch | Renew | WrapKeys | AskPapers | Sync
+Quick = Lookup | Deposit | Fetch | Renew | WrapKeys | AskPapers | Sync | AskCards
 # A pair has a link and its successor, and those that a rekey by hand has dropped.
 _OFFERS_PER_PEER = 4
+_MAX_CARDS = 100
 
 
 class Operations:
@@ -51,7 +55,7 @@ class Operations:
         self._terms = caller.read_terms()
 
     def perform(self, call: Quick, chain: Chain) -> bytes:
-        if self._meta.halted and not isinstance(call, Sync):
+        if self._meta.halted and not isinstance(call, Sync | AskCards):
             raise Refused(Reason.HALTED)
         try:
             match call:
@@ -61,6 +65,8 @@ class Operations:
                     )
                     result, self.caller = pack(work.sync(call)), work.caller
                     return result
+                case AskCards():
+                    return pack(self._cards(call))
                 case Lookup():
                     return pack(self._lookup(call))
                 case Deposit():
@@ -88,10 +94,23 @@ class Operations:
             raise Refused(Reason.DAMAGED) from None
 
     def _lookup(self, call: Lookup) -> Found:
-        peer = self._peer(call.peer, call.pinned)
+        (peer, lifetime), cards = self._peer(call.peer, call.pinned), self._records.cards
         keys = self._records.devices.identity(peer)
         prekey = keys.prekey if peer.prekey > call.prekey else b""
-        return Found(b"" if call.pinned else keys.identity, prekey, self._config.link_lifetime)
+        if call.pinned:
+            return Found(b"", prekey, lifetime, None, ())
+        return Found(
+            keys.identity, prekey, lifetime, cards.card(peer, keys), cards.after(call.charter)
+        )
+
+    def _cards(self, call: AskCards) -> Cards:
+        records, found = self._records, []
+        for name in call.names[:_MAX_CARDS]:
+            row = self.caller if name == self.caller.name else None
+            with suppress(Refused):
+                row = row or peers.find(records, self._config, self.caller, name, b"", self._now)[0]
+            found.append(row and records.cards.card(row, records.devices.identity(row)))
+        return Cards(tuple(found), records.cards.after(call.charter))
 
     def _offer(self, call: Deposit) -> bytes:
         # The collector checks the signatures: here the call itself proves who offers.
@@ -102,10 +121,10 @@ class Operations:
         )
         if offer[:2] != (self._terms.deployment, Party(caller.name, caller.fingerprint)):
             raise Malformed
-        peer = self._peer(*offer.collector)
+        peer, lifetime = self._peer(*offer.collector)
         if offer.prekey != peer.prekey:
             raise Refused(Reason.PREKEY)
-        offer.span.check(self._now, self._config.link_lifetime)
+        offer.span.check(self._now, lifetime)
         offers, others = stored.count_offers(caller.id, peer.id, self._now)
         most = self._config.max_links
         if others >= most or offers - (call.replaces is not None) >= _OFFERS_PER_PEER * most:
@@ -121,22 +140,23 @@ class Operations:
         return part
 
     def _fetch(self, call: Fetch) -> Fetched:
-        peer, stored = self._peer(call.issuer, call.pinned), self._records.links
+        peer, stored = self._peer(call.issuer, call.pinned)[0], self._records.links
         row = stored.rows.get(peer.id, self.caller.id, call.link_id)
         if row is None or row.fetched or row.expires <= self._now:
             raise Refused(Reason.UNKNOWN_LINK)
         signed, part = (secret.reveal() for secret in stored.secrets(row))
-        identity = b"" if call.pinned else self._records.devices.identity(peer).identity
         stored.mark_fetched(row)
         self._records.notices.add([(peer.id, self.caller.name)])
-        return Fetched(identity, signed, part)
+        return Fetched(b"", signed, part)
 
-    def _peer(self, name: str, pinned: bytes) -> DeviceRow:
+    def _peer(self, name: str, pinned: bytes) -> tuple[DeviceRow, int]:
         try:
-            peer = peers.find(self._records, self._config, self.caller, name, pinned)
+            peer, lifetime = peers.find(
+                self._records, self._config, self.caller, name, pinned, self._now
+            )
         except peers.Denied:
             self._records.audit.add_repeatable(self._now, "link denied", self.caller.name, name)
             raise
         if peer.status == SUSPENDED:
             raise Refused(Reason.PEER_SUSPENDED)
-        return peer
+        return peer, lifetime

@@ -65,6 +65,7 @@ class Reconciler:
             walk,
             oldest if isinstance(oldest, int) and oldest >= 0 else caller.prekey,
             self._config.urls,
+            records.cards.number(),
         )
 
     def _finding(self, statement: Statement) -> Finding:
@@ -74,7 +75,14 @@ class Reconciler:
         if statement.outputs is not None:
             self._report(name, statement.outputs)
         try:
-            peer = peers.find(self._records, self._config, self.caller, name, statement.pinned)
+            peer, lifetime = peers.find(
+                self._records, self._config, self.caller, name, statement.pinned, self._now
+            )
+        except peers.Denied as denial:
+            # So that the other end hears of it, even if the right comes back before it syncs.
+            if self._links.drop_between(self.caller.id, denial.peer.id):
+                self._to_tell.append((denial.peer.id, self.caller.name))
+            return Finding(name, denial.reason)
         except Refused as refusal:
             return Finding(name, refusal.reason)
         except DamagedRecord as error:
@@ -86,7 +94,7 @@ class Reconciler:
             return Finding(name, Reason.PEER_SUSPENDED)
         fetched = tuple(row.id for row in outgoing if row.fetched)
         unfetched = tuple(row.id for row in outgoing if not row.fetched)
-        return Finding(name, None, peer.floor, fetched, unfetched, to_fetch)
+        return Finding(name, None, peer.floor, fetched, unfetched, to_fetch, lifetime)
 
     def _outgoing(self, peer: DeviceRow, stated: tuple[Stated, ...]) -> list[LinkRow]:
         rows, known = self._rows(self.caller.id, peer.id), []

@@ -3,7 +3,7 @@
 import hmac
 
 from ska.errors import AuthenticationFailed, Malformed, Refused
-from ska.protocol import exchange, labels, messages, prekeys, rejoin
+from ska.protocol import exchange, labels, messages, prekeys, rejoin, trust
 from ska.protocol.encoding import join
 from ska.protocol.identity import Identity
 from ska.protocol.messages import Header, Kind
@@ -82,10 +82,17 @@ class Rejoiner:
         )._replace(
             fingerprint=ticket.fingerprint,
             prekey=prekey.number,
+            role=ticket.role,
+            prefix=ticket.prefix,
+            silence=ticket.silence,
+            signing=ticket.signing,
             floor=floor if application.keeps_links else prekey.number,
         )
         chain = agreement.chain
         grant = exchange.with_papers(grant, granting.papers(self._directory, future, chain))
+        signing = application.signing_warrant
+        if signing and join(trust.unverified_warrant(signing).id) != ticket.signing:
+            raise Malformed
         row = RejoinRow(
             device=future.id,
             request=self._digest,
@@ -98,6 +105,11 @@ class Rejoiner:
             floor=future.floor,
             identity=self._request.identity,
             signed_prekey=application.prekey,
+            role=future.role,
+            prefix=future.prefix,
+            silence=future.silence,
+            signing=signing,
+            card=pack(application.card) if application.card else b"",
             reply=messages.create_answer(self.mac_key, self._message, Kind.REPLY, grant),
         )
         with self._directory.store.writing() as records:

@@ -1,8 +1,9 @@
 """Dropping what has run out: audit rows, links, old records and retired keys."""
 
 from ska.protocol.links import MAX_LIFETIME
+from ska.server.admin.timekeeping import DAY, Readings, Timekeeper
 from ska.server.directory import Directory
-from ska.server.service.timekeeping import DAY, Readings, Timekeeper
+from ska.server.store import audit
 
 
 class Upkeep:
@@ -14,8 +15,9 @@ class Upkeep:
         """Call it every few seconds."""
         self._trim_audit()
         if readings := self._timekeeper.tick():
-            self._purge(readings)
-            self._destroy_retired_keys(readings)
+            with audit.acting("server", "upkeep"):
+                self._purge(readings)
+                self._destroy_retired_keys(readings)
         self._directory.unlock()
         with self._directory.store.reading() as records:
             records.check_keys()
@@ -31,11 +33,13 @@ class Upkeep:
     def _purge(self, readings: Readings) -> None:
         store, now = self._directory.store, self._directory.now()
         past, latest = readings.surely_past, readings.latest(now)
+        store.unlock()
         store.transact(lambda records: records.date_endings(latest))
         if past:
             with store.writing() as records:
                 # Only a wrong clock makes a link that expires so far ahead.
                 records.links.drop_outside(past, latest + MAX_LIFETIME + DAY)
+            store.decide(lambda records: records.revoke_silent(past, now))
             # By then no peer holds a link with such a device.
             store.transact(lambda records: records.drop_ended(past - MAX_LIFETIME, now))
 

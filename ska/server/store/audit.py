@@ -1,11 +1,47 @@
 """The audit log."""
 
+import os
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
 
+from ska.protocol.encoding import printable
 from ska.server.store.rows import EventRow
 from ska.server.store.tables import AUDIT, Checked, Rows, Session
 
 DAMAGED = "damaged event"
+_PAGE = 1000
+
+_actor: ContextVar[tuple[str, str] | None] = ContextVar("actor", default=None)
+
+
+@contextmanager
+def acting(who: str, origin: str) -> Iterator[None]:
+    """Name who causes the events of this thread. Else it is the user who runs the process."""
+    token = _actor.set((who, origin))
+    try:
+        yield
+    finally:
+        _actor.reset(token)
+
+
+@cache
+def _local_user() -> tuple[str, str]:
+    import pwd
+
+    try:
+        user = pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        user = str(os.getuid())
+    if invoker := os.environ.get("SUDO_USER"):
+        user = f"{invoker} as {user}"
+    return printable(user[:100]), printable(f"shell on {os.uname().nodename}")
+
+
+def event(now: int, name: str, device: str = "", detail: str = "") -> EventRow:
+    who, origin = _actor.get() or _local_user()
+    return EventRow(0, now, name, device, detail, actor=who or device, origin=origin)
 
 
 class Audit:
@@ -13,23 +49,26 @@ class Audit:
         self.rows = Rows(session, AUDIT)
         self._cursor = session.cursor
 
-    def add(self, now: int, event: str, device: str = "", detail: str = "") -> None:
-        self.rows.add(EventRow(0, now, event, device, detail))
+    def add(self, now: int, name: str, device: str = "", detail: str = "") -> None:
+        self.rows.add(event(now, name, device, detail))
 
-    def add_repeatable(self, now: int, event: str, device: str, detail: str = "") -> None:
+    def add_repeatable(self, now: int, name: str, device: str, detail: str = "") -> None:
         """Count what a device can cause at will in one row an hour, so that it cannot flood."""
-        row = EventRow(0, now, event, device, detail, now // 3600)
+        row = event(now, name, device, detail)._replace(hour=now // 3600)
         repeat = "UPDATE audit SET times = times + 1 WHERE device = ? AND event = ? AND hour = ?"
         # In this order, as on PostgreSQL even an insert that conflicts uses up an id.
-        if not (self._cursor.execute(repeat, device, event, row.hour) or self.rows.add(row)):
-            self._cursor.execute(repeat, device, event, row.hour)
+        if not (self._cursor.execute(repeat, device, name, row.hour) or self.rows.add(row)):
+            self._cursor.execute(repeat, device, name, row.hour)
 
-    def pages(self, last: int | None = None, device: str | None = None) -> Iterator[list[EventRow]]:
-        """Yield the latest events, oldest first. A damaged one shows as that, and no more."""
+    def page(self, after: int, last: int | None, device: str) -> list[EventRow]:
+        """Return events in order, from `after` or from the `last` ones. A damaged one says so."""
         where, about = ("device = ?", [device]) if device else ("TRUE", [])
-        start = 0 if last is None else self._last_beyond(last, where, *about)
-        for page in self.rows.pages(where, *about, after=[start]):
-            yield list(map(_shown, page))
+        start = after if last is None else self._last_beyond(last, where, *about)
+        found = self.rows.survey(f"id > ? AND {where} ORDER BY id LIMIT {_PAGE}", start, *about)
+        return list(map(_shown, found))
+
+    def pages(self) -> Iterator[list[EventRow]]:
+        return (list(map(_shown, page)) for page in self.rows.pages())
 
     def surplus(self, most: int) -> int:
         """Return the id up to which events must go for `most` to be left, or 0."""
@@ -42,7 +81,10 @@ class Audit:
 
     def sort(self) -> None:
         """Ids order the log and decide what it drops first, so make them follow time again."""
-        last, columns = self.rows.scalar("MAX(id)"), "at, event, device, detail, times, tag"
+        last, columns = (
+            self.rows.scalar("MAX(id)"),
+            "at, event, device, detail, times, actor, origin, tag",
+        )
         select = f"SELECT {columns} FROM audit ORDER BY at, id"
         self._cursor.execute(f"INSERT INTO audit ({columns}) {select}")
         self.drop_through(last)

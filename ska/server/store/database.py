@@ -26,7 +26,7 @@ class Database(Protocol):
     """Thread-safe and blocking. Any failure of the database raises `StoreUnavailable`."""
 
     types: Mapping[str, str]
-    """The names of `blob`, and of `serial`: an integer primary key that counts up."""
+    """Those of `blob`; `name`, text that sorts by its bytes; `serial`, a key that counts up."""
 
     locking: str
     """What makes a SELECT keep its rows from other writers until the transaction ends."""

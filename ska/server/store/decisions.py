@@ -7,6 +7,10 @@ from ska.server.store.rows import NO_DECISION, DecisionRow, DeviceRow, MetaRow
 from ska.server.store.tables import DECISIONS, META, Rows, Session
 
 REVOCATION = "revocation"
+HALTED = (
+    "the key server has halted: a device has shown it a decision that its store lacks, so the "
+    "store went back in time; repeat any lost revocations, then run `ska confirm --all`"
+)
 
 
 class Decisions:
@@ -35,7 +39,9 @@ class Decisions:
         who = (about.id, about.name, about.fingerprint) if about else (b"", "", b"")
         row = DecisionRow(os.urandom(len(NO_DECISION)), now, kind, *who)
         self.rows.add(row)
-        self.change_meta(meta, meta._replace(decision=row.id))
+        dismisses = kind == REVOCATION and about and about.role == "admin"
+        dismissal = row.id if dismisses else meta.dismissal
+        self.change_meta(meta, meta._replace(decision=row.id, dismissal=dismissal))
 
     def knows(self, decision: bytes) -> bool:
         return decision == NO_DECISION or any(
@@ -47,6 +53,13 @@ class Decisions:
 
     def has_revoked_keys(self, name: str, fingerprint: bytes) -> bool:
         return self._revocation("name = ? AND fingerprint = ?", name, fingerprint)
+
+    def revoked_keys(self, name: str, most: int) -> list[bytes]:
+        """Return the fingerprints, the latest first. That of an invite is empty."""
+        found = self.rows.survey(
+            f"kind = '{REVOCATION}' AND name = ? ORDER BY at DESC LIMIT ?", name, most
+        )
+        return [row.fingerprint for row, sound, _ in found if sound]
 
     def new_era(self) -> None:
         """Have every device state all its links again."""

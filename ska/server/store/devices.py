@@ -16,7 +16,8 @@ NO_KEY = Secret(b"")
 SET_ASIDE = "damaged_records"
 """The table to which a restore moves the rows that it cannot use."""
 
-_HOLDS_NAME = f"status <> '{REVOKED}'"
+_LIVE = f"status <> '{REVOKED}'"
+_HOLDS_NAME = f"{_LIVE} AND standby = 0"
 
 
 class DeviceKeys(NamedTuple):
@@ -53,9 +54,13 @@ class Devices:
         found = self.rows.survey(f"name = ? AND status = '{REVOKED}'", name)
         return [row for row, sound, _ in found if sound]
 
-    def named(self, name: str, *, lock: bool = False) -> DeviceRow | None:
-        """Return the device or invite that holds a name. A revoked one holds none."""
-        return self._sound(self.rows.survey(f"name = ? AND {_HOLDS_NAME}", name, lock=lock))
+    def named(self, name: str, *, lock: bool = False, standby: bool = False) -> DeviceRow | None:
+        """Return the device or invite that holds a name. A revoked one holds none.
+
+        With `standby`, return the invite that will replace it.
+        """
+        where = f"name = ? AND {_LIVE} AND standby = {int(standby)}"
+        return self._sound(self.rows.survey(where, name, lock=lock))
 
     def among(self, ids: Sequence[bytes], names: Sequence[str]) -> list[DeviceRow]:
         """Return the sound rows that have one of the ids or hold one of the names."""
@@ -67,14 +72,51 @@ class Devices:
         for page in self.rows.pages("status = ?", status):
             yield from (row for row, sound, _ in page if sound)
 
-    def by_name(self) -> Iterator[Checked[DeviceRow]]:
-        """Yield every row. Only the order is held in memory."""
-        ids = self._cursor.query("SELECT id FROM devices ORDER BY name, invited, status DESC")
-        for start in range(0, len(ids), tables.PAGE):
-            page = [device_id for (device_id,) in ids[start : start + tables.PAGE]]
-            found = self.rows.survey(f"id IN ({tables.marks(page)})", *page)
-            by_id = {each.row.id: each for each in found}
-            yield from (by_id[device_id] for device_id in page if device_id in by_id)
+    def last_enrolled_as(self, name: str) -> DeviceRow | None:
+        """Return the enrolled holder of the name, or else the latest that was revoked."""
+        found = self.rows.survey("name = ? AND keyed IS NOT NULL ORDER BY keyed", name)
+        rows = [row for row, sound, _ in found if sound]
+        return max(reversed(rows), key=lambda row: row.status != REVOKED, default=None)
+
+    def page(
+        self, after: str, limit: int, prefix: str, status: str, group: str
+    ) -> list[Checked[DeviceRow]]:
+        """Return about `limit` rows, in order, that may fit. The last name has all its rows."""
+        where, values = starting(prefix)
+        where += " AND uses IS NULL"
+        if status in (ACTIVE, INVITED, SUSPENDED, REVOKED):
+            where += f" AND status = '{status}'"
+        if group:
+            where, values = (
+                f"{where} AND ' ' || group_names || ' ' LIKE ?",
+                [*values, f"% {group} %"],
+            )
+        order = "ORDER BY name, invited"
+        found = self.rows.survey(f"name > ? AND {where} {order} LIMIT {limit}", after, *values)
+        if len(found) == limit:
+            last = found[-1].row.name
+            found = [each for each in found if each.row.name != last]
+            found += self.rows.survey(f"name = ? AND {where} {order}", last, *values)
+        return found
+
+    def tokens(self, prefix: str, after: str, limit: int) -> list[DeviceRow]:
+        where, values = starting(prefix)
+        where = f"uses IS NOT NULL AND name > ? AND {where} ORDER BY name LIMIT {limit}"
+        return [row for row, sound, _ in self.rows.survey(where, after, *values) if sound]
+
+    def has_other_admin(self, leaving: DeviceRow) -> bool:
+        found = self.rows.survey("role = 'admin' AND id <> ?", leaving.id)
+        others = (row for row, sound, _ in found if sound and row.status == ACTIVE)
+        return any(leaving.prefix.startswith(row.prefix) for row in others)
+
+    def invited_by(self, inviter: bytes) -> list[DeviceRow]:
+        found = self.rows.survey(f"status = '{INVITED}' AND inviter = ?", inviter, lock=True)
+        return [row for row, sound, _ in found if sound]
+
+    def silent_since(self, past: int) -> list[DeviceRow]:
+        where = f"silence IS NOT NULL AND status = '{ACTIVE}' AND seen + silence < ?"
+        where += f" LIMIT {tables.PAGE}"
+        return [row for row, sound, _ in self.rows.survey(where, past, lock=True) if sound]
 
     def keys(self, row: DeviceRow) -> DeviceKeys:
         if not row.secrets:
@@ -111,13 +153,13 @@ class Devices:
             self.rows.add(*page)
             self.identities.add(*(identities[at] for at in ids if at in identities))
 
-    def erase(self, row: DeviceRow) -> None:
+    def erase(self, row: DeviceRow, ended: int | None = None) -> None:
         """Revoke, and drop the chain's key. The MAC keys stay, to tell the device why."""
         try:
             erased = self.holding(row, self.keys(row)._replace(secret=NO_KEY))
         except DamagedRecord:
             erased = row._replace(generation=0, secrets=b"")
-        self.rows.replace(row, erased._replace(status=REVOKED, last_reply=b""))
+        self.rows.replace(row, erased._replace(status=REVOKED, last_reply=b"", ended=ended))
 
     def revoke_damaged(self, name: str, now: int) -> list[DeviceRow]:
         """Put a bare revoked row in place of each damaged one of this name."""
@@ -150,7 +192,7 @@ class Devices:
 
     def counts(self) -> dict[str, int]:
         """Each of these is answered from an index."""
-        total, named = self.rows.count(), self.rows.count(_HOLDS_NAME)
+        total, named = self.rows.count(), self.rows.count(_LIVE)
         counts = {each: self.rows.count(f"status = '{each}'") for each in (INVITED, SUSPENDED)}
         return {ACTIVE: named - sum(counts.values()), REVOKED: total - named} | counts
 
@@ -169,6 +211,11 @@ class Devices:
         if found and not found[0].sound:
             raise damaged(self.name_of(found[0]))
         return found[0].row if found else None
+
+
+def starting(prefix: str) -> tuple[str, list[str]]:
+    """Names sort by their bytes, and `~` comes after every letter of one."""
+    return ("name >= ? AND name < ?", [prefix, prefix + "~"]) if prefix else ("TRUE", [])
 
 
 def damaged(name: str) -> DamagedRecord:

@@ -55,6 +55,10 @@ class Links:
         for row, _, _ in self.rows.survey(beyond, issuer, THE_SERVER, most):
             self.rows.remove(row)
 
+    def drop_between(self, one: bytes, other: bytes) -> int:
+        pair = "issuer = ? AND collector = ?"
+        return self.rows.remove_where(pair, one, other) + self.rows.remove_where(pair, other, one)
+
     def drop_to(self, collector: bytes) -> None:
         self.rows.remove_where("collector = ?", collector)
 

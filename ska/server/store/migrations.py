@@ -27,11 +27,16 @@ def _from_1(table: str, row: Named) -> Named:
         row["last_request"], row["last_reply"] = row.pop("request_digest"), row.pop("reply")
         row |= {"prekey": 0, "floor": 0, "era": b"", "walk": b"", "version": ""}
         row |= {"synced": None, "wall_clock": None, "ended": None}
+        row |= {"role": "device", "prefix": "", "standby": 0, "uses": None, "silence": None}
+        row |= {"inviter": b"", "warrants": b"", "signing": b""}
     elif table == "ska_meta":
         # The caller of `migrate` supplies the keystone.
         row |= {"keystone": b"", "era": b"first", "decision": bytes(16), "epoch": 0, "halted": 0}
+        row |= {"dismissal": bytes(16), "local_epoch": 0, "distrusted": 0}
     elif table == "identities":
-        row |= {"prekey": b""}
+        row |= {"prekey": b"", "claim": b""}
+    elif table == "audit":
+        row |= {"actor": "", "origin": ""}
     elif table == "links":
         row |= {"fetched": int(row["collector"] == b""), "prekey": 0}
     return row

@@ -4,13 +4,16 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, TypeVar
 
+from ska.errors import SkaError
 from ska.protocol.crypto.secret import Secret
 from ska.protocol.links import MAX_LIFETIME
 from ska.server.store import notices, schema
 from ska.server.store.audit import Audit
-from ska.server.store.database import Cursor, Database
+from ska.server.store.cards import Cards
+from ska.server.store.database import Cursor, Database, StoreUnavailable
 from ska.server.store.decisions import REVOCATION, Decisions
 from ska.server.store.devices import Devices
+from ska.server.store.groups import Groups
 from ska.server.store.links import Links
 from ska.server.store.notices import Notices
 from ska.server.store.rejoins import Rejoins
@@ -35,6 +38,8 @@ class Records:
         self.links = Links(session, self.storage_keys)
         self.audit = Audit(session)
         self.rejoins = Rejoins(session, self.storage_keys)
+        self.cards = Cards(session)
+        self.groups = Groups(session)
         self.notices = Notices(session.cursor)
         self.reports = Rows(session, REPORTS)
         self.readings = Rows(session, READINGS)
@@ -43,9 +48,41 @@ class Records:
         row = self.decisions.meta(lock=True)
         self.decisions.change_meta(row, row._replace(request_limit=max(limit, row.request_limit)))
 
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Undo what the block has written if it is refused, and leave the transaction open."""
+        self.session.cursor.execute("SAVEPOINT attempt")
+        try:
+            yield
+        except SkaError as error:
+            if isinstance(error, DamagedRecord) or not isinstance(error, StoreUnavailable):
+                self.session.cursor.execute("ROLLBACK TO SAVEPOINT attempt")
+            raise
+
+    def revoke(self, device: DeviceRow, now: int) -> None:
+        """This needs no vault. `erase_revoked` drops the keys afterwards."""
+        self.devices.rows.replace(device, device._replace(status=REVOKED))
+        self.announce_revocation(device, now)
+
+    def erase_revoked(self, now: int | None = None) -> None:
+        """Drop the keys of revoked rows. With `now`, also note when they ended."""
+        where = f"status = '{REVOKED}' AND ended IS NULL"
+        for page in self.devices.rows.pages(where):
+            for row in (row for row, sound, _ in page if sound):
+                self.devices.erase(row, now)
+
+    def make_way(self, successor: DeviceRow, now: int) -> None:
+        """Revoke the holder of a name, for the device that replaces it."""
+        if old := self.devices.named(successor.name, lock=True):
+            self.revoke(old, now)
+            self.audit.add(now, "replaced", old.name, f"fingerprint {old.fingerprint.hex()}")
+
     def announce_revocation(self, device: DeviceRow, now: int) -> None:
         """All of a revocation but the device's own row. It needs no vault."""
         self.decisions.add(now, REVOCATION, device)
+        for invite in self.devices.invited_by(device.id):
+            self.revoke(invite, now)
+            self.audit.add(now, "invite voided", invite.name, f"as {device.name} is revoked")
         peers = self.links.peers_of(device.id)
         self.links.drop_of(device.id)
         self.rejoins.drop_of(device.id)
@@ -70,14 +107,21 @@ class Records:
 
     def date_endings(self, latest: int) -> None:
         """Say when rows ended, and bring back any such time that a wrong clock put far ahead."""
-        undated = f"status = '{REVOKED}' AND (ended IS NULL OR ended > ?) LIMIT {_BATCH}"
-        for row, sound, _ in self.devices.rows.survey(undated, latest):
+        self.erase_revoked(latest)
+        ahead = f"status = '{REVOKED}' AND ended > ? LIMIT {_BATCH}"
+        for row, sound, _ in self.devices.rows.survey(ahead, latest):
             if sound:
                 self.devices.rows.replace(row, row._replace(ended=latest))
         for rows in self._key_tables():
             for row, sound, _ in rows.survey("retired > ?", latest + MAX_LIFETIME):
                 if sound:
                     rows.replace(row, row._replace(retired=latest))
+
+    def revoke_silent(self, past: int, now: int) -> None:
+        self.decisions.meta(lock=True)
+        for row in self.devices.silent_since(past):
+            self.revoke(row, now)
+            self.audit.add(now, "revoked", row.name, "as it has been silent for too long")
 
     def drop_ended(self, before: int, now: int) -> None:
         """Erase revoked devices and expired invites. Their decisions stay."""
@@ -92,6 +136,7 @@ class Records:
             devices.remove(row)
             self.devices.identities.remove_where("device = ?", row.id)
             self.notices.clear_all(row.id)
+            self.cards.drop_of(row)
             self.audit.add(now, "record erased" if row.keyed else "invite erased", row.name)
         self.rejoins.rows.remove_where("asked < ?", before)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ska.protocol.crypto.secret import Secret
+from ska.server.store.devices import starting
 from ska.server.store.rows import RejoinRow
 from ska.server.store.sealing import StorageKeys
 from ska.server.store.tables import REJOINS, Rows, Session
@@ -18,6 +19,12 @@ class Rejoins:
 
     def named(self, name: str) -> list[RejoinRow]:
         return [row for row, sound, _ in self.rows.survey("name = ?", name) if sound]
+
+    def page(self, after: str, limit: int, prefix: str) -> list[RejoinRow]:
+        where, values = starting(prefix)
+        names = f"SELECT name FROM rejoins WHERE name > ? AND {where} ORDER BY name LIMIT {limit}"
+        found = self.rows.survey(f"name IN ({names}) ORDER BY name", after, *values)
+        return [row for row, sound, _ in found if sound]
 
     def each(self) -> Iterator[RejoinRow]:
         for page in self.rows.pages():

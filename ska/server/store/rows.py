@@ -31,6 +31,12 @@ class MetaRow(NamedTuple):
     """Grows with each confirmation that answers for what the store may have lost."""
     halted: int = 0
     """Unless 0, one more than the highest epoch in which a lost decision was shown."""
+    dismissal: bytes = NO_DECISION
+    """The latest decision that revoked an admin."""
+    local_epoch: int = 0
+    """The epoch of the last confirmation at the directory itself."""
+    distrusted: int = 0
+    """Set in a halt if an admin's revocation is lost. That admin must not end the halt."""
 
 
 class StorageKeyRow(NamedTuple):
@@ -50,7 +56,7 @@ class WrapKeyRow(NamedTuple):
 
 
 class DeviceRow(NamedTuple):
-    """A device, or the invite that will become one."""
+    """A device, the invite that will become one, or a token."""
 
     id: bytes
     name: str
@@ -83,7 +89,20 @@ class DeviceRow(NamedTuple):
     wall_clock: int | None = None
     """The device's own time at `synced`."""
     ended: int | None = None
-    """When upkeep first saw it revoked."""
+    """When upkeep first saw it revoked, and erased its keys."""
+    role: str = "device"
+    prefix: str = ""
+    standby: int = 0
+    """1 in an invite that will replace the holder of its name."""
+    uses: int | None = None
+    """What is left of a token's."""
+    silence: int | None = None
+    """For how many seconds it may be silent before it expires."""
+    inviter: bytes = b""
+    warrants: bytes = b""
+    """The ids of those in its card, as a list."""
+    signing: bytes = b""
+    """The id of the warrant under which it invites, as a list."""
 
     def __repr__(self) -> str:
         return f"<DeviceRow {self.name}>"
@@ -91,6 +110,15 @@ class DeviceRow(NamedTuple):
     @property
     def groups(self) -> frozenset[str]:
         return frozenset(self.group_names.split())
+
+    def has_lapsed(self, now: int) -> bool:
+        if self.status == INVITED:
+            return self.invite_expires <= now
+        return (
+            self.status == ACTIVE
+            and bool(self.silence)
+            and (self.seen or 0) + (self.silence or 0) < now
+        )
 
     def read_terms(self) -> Terms:
         return Terms.decode(self.terms)
@@ -101,6 +129,7 @@ class IdentityRow(NamedTuple):
     identity: bytes
     prekey: bytes = b""
     """Signed; empty for prekey 0."""
+    claim: bytes = b""
 
 
 class LinkRow(NamedTuple):
@@ -143,8 +172,38 @@ class RejoinRow(NamedTuple):
     identity: bytes
     signed_prekey: bytes
     reply: bytes
+    role: str
+    prefix: str
+    silence: int | None
+    signing: bytes
+    """The warrant itself, and not its id."""
+    card: bytes
     generation: int = 0
     secrets: bytes = b""
+
+
+class CharterRow(NamedTuple):
+    number: int
+    signed: bytes
+
+
+class WarrantRow(NamedTuple):
+    id: bytes
+    signer: bytes
+    """The id of the authority's key; empty if an admin signed."""
+    device: bytes
+    """The one row that needs it; empty if several may."""
+    signed: bytes
+
+
+class RuleRow(NamedTuple):
+    """The names are in order. A group's rule with itself holds its lifetime."""
+
+    one: str
+    other: str
+    allowed: int
+    lifetime: int
+    revision: int
 
 
 class ReportRow(NamedTuple):
@@ -170,3 +229,5 @@ class EventRow(NamedTuple):
     hour: int | None = None
     """Set if repeats within this hour share the row."""
     times: int = 1
+    actor: str = ""
+    origin: str = ""

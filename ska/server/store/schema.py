@@ -21,6 +21,9 @@ CREATE TABLE ska_meta (
     decision {blob} NOT NULL,
     epoch BIGINT NOT NULL,
     halted BIGINT NOT NULL,
+    dismissal {blob} NOT NULL,
+    local_epoch BIGINT NOT NULL,
+    distrusted BIGINT NOT NULL,
     tag {blob} NOT NULL
 );
 CREATE TABLE storage_keys (
@@ -41,7 +44,7 @@ CREATE TABLE wrap_keys (
 CREATE UNIQUE INDEX wrap_keys_current ON wrap_keys (kem) WHERE retired IS NULL;
 CREATE TABLE devices (
     id {blob} PRIMARY KEY,
-    name TEXT NOT NULL,
+    name {name} NOT NULL,
     status TEXT NOT NULL,
     group_names TEXT NOT NULL,
     terms {blob} NOT NULL,
@@ -63,16 +66,30 @@ CREATE TABLE devices (
     synced BIGINT,
     wall_clock BIGINT,
     ended BIGINT,
+    role TEXT NOT NULL,
+    prefix TEXT NOT NULL,
+    standby BIGINT NOT NULL,
+    uses BIGINT,
+    silence BIGINT,
+    inviter {blob} NOT NULL,
+    warrants {blob} NOT NULL,
+    signing {blob} NOT NULL,
     tag {blob} NOT NULL
 );
-CREATE UNIQUE INDEX devices_name ON devices (name) WHERE status <> 'revoked';
+CREATE UNIQUE INDEX devices_name ON devices (name, standby) WHERE status <> 'revoked';
+CREATE INDEX devices_order ON devices (name, invited);
+CREATE INDEX devices_tokens ON devices (name) WHERE uses IS NOT NULL;
+CREATE INDEX devices_admins ON devices (name) WHERE role = 'admin';
+CREATE INDEX devices_inviter ON devices (inviter) WHERE status = 'invited';
+CREATE INDEX devices_silent ON devices (name) WHERE silence IS NOT NULL;
 CREATE INDEX devices_invited ON devices (invite_expires) WHERE status = 'invited';
 CREATE INDEX devices_suspended ON devices (name) WHERE status = 'suspended';
-CREATE INDEX devices_revoked ON devices (name) WHERE status = 'revoked';
+CREATE INDEX devices_revoked ON devices (ended) WHERE status = 'revoked';
 CREATE TABLE identities (
     device {blob} PRIMARY KEY,
     identity {blob} NOT NULL,
     prekey {blob} NOT NULL,
+    claim {blob} NOT NULL,
     tag {blob} NOT NULL
 );
 CREATE TABLE links (
@@ -103,7 +120,7 @@ CREATE INDEX decisions_name ON decisions (name) WHERE kind = 'revocation';
 CREATE TABLE rejoins (
     device {blob} NOT NULL,
     request {blob} NOT NULL,
-    name TEXT NOT NULL,
+    name {name} NOT NULL,
     asked BIGINT NOT NULL,
     terms {blob} NOT NULL,
     group_names TEXT NOT NULL,
@@ -113,12 +130,38 @@ CREATE TABLE rejoins (
     identity {blob} NOT NULL,
     signed_prekey {blob} NOT NULL,
     reply {blob} NOT NULL,
+    role TEXT NOT NULL,
+    prefix TEXT NOT NULL,
+    silence BIGINT,
+    signing {blob} NOT NULL,
+    card {blob} NOT NULL,
     generation BIGINT NOT NULL,
     secrets {blob} NOT NULL,
     tag {blob} NOT NULL,
     PRIMARY KEY (device, request)
 );
 CREATE INDEX rejoins_name ON rejoins (name);
+CREATE TABLE charters (
+    number BIGINT PRIMARY KEY,
+    signed {blob} NOT NULL,
+    tag {blob} NOT NULL
+);
+CREATE TABLE warrants (
+    id {blob} PRIMARY KEY,
+    signer {blob} NOT NULL,
+    device {blob} NOT NULL,
+    signed {blob} NOT NULL,
+    tag {blob} NOT NULL
+);
+CREATE TABLE rules (
+    one TEXT NOT NULL,
+    other TEXT NOT NULL,
+    allowed BIGINT NOT NULL,
+    lifetime BIGINT NOT NULL,
+    revision BIGINT NOT NULL,
+    tag {blob} NOT NULL,
+    PRIMARY KEY (one, other)
+);
 CREATE TABLE notices (
     id {serial},
     device {blob} NOT NULL,
@@ -146,6 +189,8 @@ CREATE TABLE audit (
     detail TEXT NOT NULL,
     hour BIGINT,
     times BIGINT NOT NULL,
+    actor TEXT NOT NULL,
+    origin TEXT NOT NULL,
     tag {blob} NOT NULL
 );
 CREATE UNIQUE INDEX audit_repeats ON audit (device, event, hour) WHERE hour IS NOT NULL

@@ -38,6 +38,7 @@ class Sqlite:
         """Open a file that exists. SQLite gives its journals the same permissions."""
         self.types: Mapping[str, str] = {
             "blob": "BLOB",
+            "name": "TEXT",
             "serial": "INTEGER PRIMARY KEY AUTOINCREMENT",
         }
         self._path = path

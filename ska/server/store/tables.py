@@ -58,6 +58,9 @@ IDENTITIES = Table("identities", rows.IdentityRow, "device", "a device's identit
 LINKS = Table("links", rows.LinkRow, "issuer collector id", "a link's record")
 DECISIONS = Table("decisions", rows.DecisionRow, "id", "a decision's record")
 REJOINS = Table("rejoins", rows.RejoinRow, "device request", "a request to rejoin")
+CHARTERS = Table("charters", rows.CharterRow, "number", "the authority's charter")
+WARRANTS = Table("warrants", rows.WarrantRow, "id", "a warrant")
+RULES = Table("rules", rows.RuleRow, "one other", "a group's rule")
 REPORTS = Table("reports", rows.ReportRow, "device peer", "an agent's report")
 READINGS = Table("readings", rows.ReadingsRow, "id", "the record of the clock")
 # The database numbers the events and counts their repeats. No decision rests on either.
@@ -71,6 +74,9 @@ ALL: Sequence[Table[Any]] = (
     LINKS,
     DECISIONS,
     REJOINS,
+    CHARTERS,
+    WARRANTS,
+    RULES,
     REPORTS,
     READINGS,
     AUDIT,

@@ -1,0 +1,1 @@
+"""The operator's own side of each command, the same at the server's directory and from afar."""

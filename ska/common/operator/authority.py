@@ -1,0 +1,212 @@
+"""`ska authority`: making, protecting and replacing the key that says who is who."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from ska.common import files
+from ska.common.operator import authority_file
+from ska.common.operator.authority_file import AuthorityFile
+from ska.common.operator.desk import Desk
+from ska.errors import ConfigError, InputError, ProtocolError
+from ska.protocol import admin, labels, trust
+from ska.protocol.structures import pack, unpack
+from ska.protocol.trust import Charter, Key, Power, Warrant
+
+
+class AuthorityInfo(NamedTuple):
+    fingerprint: str
+    """It stays when keys are added or replaced."""
+    keys: int
+    file: str | None
+    protected: bool | None
+
+
+class Signed(NamedTuple):
+    name: str
+    fingerprint: str
+
+
+class Authority:
+    """`passphrase` opens a protected key. Without it, $SKA_PASSPHRASE or the terminal is asked."""
+
+    def __init__(self, desk: Desk, path: files.StrPath | None, passphrase: str | None) -> None:
+        self.passphrase = passphrase
+        self._desk, self._given = desk, path
+        self._unlocked: tuple[AuthorityFile, Key] | None = None
+
+    @property
+    def path(self) -> Path:
+        return authority_file.locate(self._given, self._desk.deployment)
+
+    def show(self) -> AuthorityInfo:
+        if not (charters := self._published()):
+            raise ConfigError("this key server has no authority yet; run `ska authority adopt`")
+        if not self.path.exists():
+            charter = trust.follow(
+                trust.first_charter(self._desk.deployment, charters[0]), charters
+            )
+            return AuthorityInfo(charter.origin.hex(), len(charter.keys), None, None)
+        file = authority_file.load(self.path, self._desk.deployment)
+        charter = self._follow(file, charters)
+        return AuthorityInfo(
+            charter.origin.hex(), len(charter.keys), str(self.path), bool(file.salt)
+        )
+
+    def adopt(self) -> list[Signed]:
+        """Make the authority if there is none, and sign each device that has no card.
+
+        This takes the server's word for their fingerprints, so compare those that it returns.
+        """
+        if not (self._published() or self.path.exists()):
+            check_outside(self.path, self._desk.server_directory)
+            authority_file.found(self.path, self._desk.deployment).create()
+        file, key = self._current()
+        self._sign_again(file, key, file.charter.keys)
+        signed, after = [], b""
+        while True:
+            page = self._desk.ask(admin.ListUnsigned(after), admin.UnsignedPage)
+            warrants = [
+                Warrant(self._desk.deployment, Power.DEVICE, each.name, each.fingerprint)
+                for each in page.devices
+            ]
+            self._put(warrants, key)
+            signed += [Signed(each.name, each.fingerprint.hex()) for each in page.devices]
+            if not (after := page.last):
+                return sorted(signed)
+
+    def add(self, path: files.StrPath) -> AuthorityInfo:
+        """Make a second key, with the same powers and passphrase, to keep in another place."""
+        self._add(Path(path).absolute())
+        return self.show()._replace(file=str(Path(path).absolute()))
+
+    def replace(self) -> AuthorityInfo:
+        """Put a new key in the file, and retire all others. If it is cut short, run it again."""
+        path = self.path.resolve()
+        following = path.with_name(f"{path.name}.next")
+        if following.exists() and self._is_in_force(following):
+            successor = Authority(self._desk, following, self.passphrase)
+        else:
+            successor = self._add(following)
+        file, key = successor._current()
+        successor._sign_again(file, key, [key.public])
+        if file.charter.keys != (key.public,):
+            file = successor._publish(file, key, [key.public])
+        # An invite may have come in between.
+        successor._sign_again(file, key, [key.public])
+        os.replace(following, path)
+        files.sync_directory(path.parent)
+        self._unlocked = None
+        return self.show()
+
+    def protect(self, passphrase: str | None) -> AuthorityInfo:
+        """Put the key under a passphrase; None takes it off."""
+        info = protect(self.path, self.passphrase, passphrase)
+        self.passphrase, self._unlocked = passphrase, None
+        return info
+
+    def signer(self, later: Sequence[bytes]) -> tuple[Charter, Key]:
+        """Return the key, and the charter as the server's `later` ones leave it."""
+        file, key = self._unlock()
+        if key.public not in (charter := self._follow(file, later)).keys:
+            raise ConfigError(f"the key in {self.path} has been replaced; use its successor")
+        return charter, key
+
+    def _unlock(self) -> tuple[AuthorityFile, Key]:
+        if not self._unlocked:
+            file = authority_file.load(self.path, self._desk.deployment)
+            if file.salt and not self.passphrase:
+                self.passphrase = authority_file.ask_passphrase(f"Passphrase of {self.path}: ")
+            self._unlocked = file, file.unlock(self.passphrase)
+        return self._unlocked
+
+    def _published(self) -> tuple[bytes, ...]:
+        return self._desk.ask(admin.Survey(), admin.Standing).charters
+
+    def _follow(self, file: AuthorityFile, later: Sequence[bytes]) -> Charter:
+        if later and trust.unverified_charter(later[0]).origin != file.charter.origin:
+            raise ConfigError(f"{file.path} is not the key server's authority; check --authority")
+        return trust.follow(file.charter, later)
+
+    def _current(self) -> tuple[AuthorityFile, Key]:
+        """Bring file and server to the same charters."""
+        (file, key), published = self._unlock(), self._published()
+        self.signer(published)
+        for signed in file.charters[len(published) :]:
+            self._desk.ask(admin.PutCharter(signed), admin.Changed)
+        if later := published[len(file.charters) :]:
+            (file := file._replace(charters=file.charters + later)).save()
+            self._unlocked = file, key
+        return file, key
+
+    def _is_in_force(self, path: Path) -> bool:
+        file = authority_file.load(path, self._desk.deployment)
+        self._unlock()
+        return file.unlock(self.passphrase).public in self._follow(file, self._published()).keys
+
+    def _add(self, path: Path) -> "Authority":
+        check_outside(path, self._desk.server_directory)
+        file, key = self._current()
+        if len(file.charter.keys) >= trust.MAX_KEYS - (path.suffix != ".next"):
+            raise InputError(
+                "the authority has as many keys as it may; run `ska authority replace`"
+            )
+        new = authority_file.new_key()
+        charter = key.sign(
+            labels.CHARTER, pack(file.charter.successor([*file.charter.keys, new.public]))
+        )
+        # The file first, so that no key is published and then lost.
+        added = file._replace(path=path, charters=(*file.charters, charter))
+        added.holding(new, self.passphrase if file.salt else None).create()
+        authority = Authority(self._desk, path, self.passphrase)
+        authority._current()
+        self._current()
+        return authority
+
+    def _publish(self, file: AuthorityFile, key: Key, keys: Sequence[bytes]) -> AuthorityFile:
+        signed = key.sign(labels.CHARTER, pack(file.charter.successor(keys)))
+        self._desk.ask(admin.PutCharter(signed), admin.Changed)
+        return self._current()[0]
+
+    def _sign_again(self, file: AuthorityFile, key: Key, staying: Sequence[bytes]) -> None:
+        """Sign what other keys of this authority have signed, and nothing that they have not."""
+        known = {public for each in file.charters for public in trust.unverified_charter(each).keys}
+        request = admin.ListWarrants(b"", tuple(map(trust.key_id, staying)))
+        while True:
+            page, warrants = self._desk.ask(request, admin.Warrants), []
+            for signed in page.signed:
+                with suppress(ProtocolError):
+                    warrants.append(unpack(Warrant, trust.verify(known, labels.WARRANT, signed)[0]))
+            self._put(warrants, key)
+            if not page.last:
+                return
+            request = request._replace(after=page.last)
+
+    def _put(self, warrants: Sequence[Warrant], key: Key) -> None:
+        for start in range(0, len(warrants), self._desk.batch):
+            signed = (each.signed_by(key) for each in warrants[start : start + self._desk.batch])
+            self._desk.ask(admin.PutWarrants(tuple(signed)), admin.Changed)
+
+
+def protect(path: Path, old: str | None, new: str | None) -> AuthorityInfo:
+    """This needs only the file."""
+    file = authority_file.load(path)
+    file.holding(file.unlock(old), new).save()
+    return describe(path)
+
+
+def describe(path: Path) -> AuthorityInfo:
+    file = authority_file.load(path)
+    return AuthorityInfo(
+        file.charter.origin.hex(), len(file.charter.keys), str(path), bool(file.salt)
+    )
+
+
+def check_outside(path: Path, server_directory: Path | None) -> None:
+    if server_directory and path.resolve().is_relative_to(server_directory.resolve()):
+        raise ConfigError(
+            f"{path} is inside the server's directory, where a thief of the server would find it; "
+            "name another file with --authority"
+        )
