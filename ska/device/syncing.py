@@ -161,6 +161,10 @@ class Syncer:
             pin, held = files.pin(peer), files.links(peer)
         except Damaged as error:
             self.problems.append(error)
+            # With no statement comes no verdict, so links must not outlast a damaged pin.
+            with suppress(Damaged):
+                if (held := files.links(peer)) != (ended := held.ended()):
+                    files.save(links_change(peer, ended))
             return None
         outputs = self._outputs.get(peer)
         return Statement(

@@ -1,8 +1,10 @@
 """The promises that must still hold while a deployment recovers, and once it has."""
 
+from pathlib import Path
+
 import pytest
 
-from ska.errors import InputError, Refused
+from ska.errors import InputError, Refused, StorageError
 from ska.protocol.operations import Sync
 from ska.protocol.sync import Stated, Statement
 from ska.server import restore
@@ -94,3 +96,13 @@ def test_a_device_cannot_fill_the_store_with_links_that_it_only_states(site, pai
     with caller.turn(60):
         caller.call(Sync("", 0, statements, b""), context=bytes(8))
     assert 0 < site.query("SELECT COUNT(*) FROM links")[0][0] <= 8
+
+
+def test_p12_holds_for_a_peer_whose_pin_is_damaged(site, pair):
+    alice, bob = pair
+    agree(alice, bob), alice.sync()
+    Path(alice.home, "state/bob.pin").write_text("damaged")
+    site.server.revoke("bob")
+    alice.sync()
+    with pytest.raises(StorageError, match=r"bob\.pin"):
+        alice.session("bob")

@@ -147,6 +147,9 @@ class Links(NamedTuple):
     def without_outgoing(self) -> "Links":
         return self._replace(outgoing=None, successor=None)
 
+    def ended(self) -> "Links":
+        return self.without_outgoing()._replace(incoming=())
+
     def judged(self, verdict: Reason | None, now: Moment) -> "Links":
         """Any other verdict says only that the server does not know the peer, or these links."""
         if self.verdict is Reason.PEER_REVOKED and verdict is not Reason.PEER_REPLACED:
@@ -155,7 +158,7 @@ class Links(NamedTuple):
             verdict = None
         if verdict == self.verdict:
             return self
-        links = self.without_outgoing()._replace(incoming=()) if verdict in ENDING else self
+        links = self.ended() if verdict in ENDING else self
         in_use = self.in_use and verdict is not Reason.PEER_REVOKED
         return links._replace(verdict=verdict, judged_at=now.running, in_use=in_use)
 
