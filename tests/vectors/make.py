@@ -1,23 +1,47 @@
-"""Print fresh test vectors. Those of a released version are never made again."""
+"""Print fresh vectors for v2.json. Those of a released version are never made again.
+
+Most use the scheme `classic`, whose keys are short: v1.json pins the algorithms of the others.
+"""
 
 import json
-import os
+from os import urandom as random
 
-from ska.protocol import calls, exchange, identity, keyid, links, messages, operations, shares
-from ska.protocol.crypto import kem, symmetric
+from ska.protocol import (
+    calls,
+    envelope,
+    exchange,
+    identity,
+    labels,
+    links,
+    messages,
+    operations,
+    prekeys,
+    rejoin,
+    shares,
+    sync,
+)
+from ska.protocol.chain import Chain
+from ska.protocol.crypto import kem
 from ska.protocol.crypto.secret import Secret
-from ska.protocol.encoding import join, split
+from ska.protocol.crypto.symmetric import digest, seal
+from ska.protocol.encoding import join, number, split
+from ska.protocol.envelope import Letter, Pass, Receipt, Stamp, Status
 from ska.protocol.invite import Invite
 from ska.protocol.messages import Header, Kind
 from ska.protocol.observer import NOBODY
+from ska.protocol.reasons import Reason
+from ska.protocol.rejoin import Application, Opening, Papers, Ticket
 from ska.protocol.scheme import SCHEMES, Cost, Terms
-from ska.protocol.tree import Link
-from tests.core.support import Material, flipped
+from ska.protocol.structures import pack
+from tests.core.support import flipped
+from tests.vectors import plain
 
 NOW = 1_800_000_000
 DEPLOYMENT = bytes(range(16))
-SPAN = links.Span(0x01020304, NOW, NOW + 3600)
-random = os.urandom
+SPAN = links.Span(0x01020304, NOW, NOW + links.DEFAULT_LIFETIME)
+EARLIER, NUMBER = 1000 * (NOW - 86_400), 1000 * NOW
+WRAP_PRIVATE, _WRAP_PUBLIC = kem.find(kem.X25519).generate(random)
+WRAP_KEY = shares.WrapKey(kem.X25519, _WRAP_PUBLIC)
 
 
 def secret():
@@ -28,277 +52,366 @@ def case(name, error, **members):
     return {"name": name, "error": error, **members}
 
 
-def terms_of(name, scheme, key_ids=None):
-    ids = key_ids or tuple(random(32) for _ in scheme.wrap_kems)
-    return Terms(DEPLOYMENT, random(16), name, scheme, Cost(1, 64, 1), ids)
+class Party:
+    def __init__(self, name, scheme="classic"):
+        scheme = SCHEMES[scheme]
+        ids = (WRAP_KEY.id,) * len(scheme.wrap_kems)
+        self.terms = Terms(DEPLOYMENT, random(16), name, scheme, Cost(1, 64, 1), ids)
+        self.signer, self.first_keys, self.identity = identity.generate(scheme, random, NOBODY)
 
+    def prekey(self, at=NUMBER):
+        return prekeys.create(self.terms, self.signer, at, random)
 
-def functions():
-    key, label, inputs = secret(), b"label", [b"one", b"", b"three"]
-    return {
-        "key": key,
-        "label": label,
-        "inputs": inputs,
-        "list": join(*inputs),
-        "digest": symmetric.digest(label, *inputs),
-        "combine_with_inputs_0_as_context_and_key": symmetric.combine(label, inputs[0], key),
-        "derive": symmetric.derive(key, label, *inputs),
-        "mac": symmetric.mac(key, *inputs),
-        "seal_of_inputs_0_with_inputs_2_as_ad": symmetric.seal(key, label, *inputs[::2], random),
-    }
-
-
-def enrolment(scheme):
-    pairs = {name: kem.find(name).generate(random) for name in scheme.wrap_kems}
-    wrap_keys = [shares.WrapKey(name, pair[1]) for name, pair in pairs.items()]
-    terms = terms_of("alice", scheme, tuple(key.id for key in wrap_keys))
-    authority, root, seen = secret(), secret(), Material()
-    mac_key, header = messages.invite_mac_key(authority), Header(Kind.ENROL, terms.device_id, 0)
-    own, public = identity.generate(scheme, random, NOBODY)
-    proposed, encoded = exchange.propose(terms, wrap_keys, own.fingerprint, authority, random, seen)
-    proposal = exchange.Proposal.decode(encoded, terms)
-    derived = exchange.stretch(proposed.combined, terms.cost, NOBODY)
-    agreed, grant = exchange.create_grant(
-        scheme, proposal, proposed.combined, derived, root, SPAN, 0, random
-    )
-
-    def request_of(proposal):
-        return messages.create(mac_key, header, join(public.encode(), proposal.encode()))
-
-    def reply_of(grant, request=None):
-        return messages.create_answer(mac_key, request or request_of(proposal), Kind.REPLY, grant)
-
-    def with_shares(*wrapped):
-        return request_of(proposal._replace(wrapped=wrapped))
-
-    request, boxes = request_of(proposal), proposal.wrapped
-    ciphertexts, span, sealed = split(grant)
-    longer, cheaper = SPAN._replace(expires=NOW + 7200).encode(), terms._replace(cost=Cost(1, 8, 1))
-    negative = [
-        case("request: last byte of the MAC", "authentication", request=flipped(request, -1)),
-        case("request: another version", "authentication", request=flipped(request, 3)),
-        case("request: another invite", "authentication", invite_secret=secret()),
-        case(
-            "request: a lower cost",
-            "terms",
-            request=request_of(proposal._replace(terms_digest=cheaper.digest())),
-        ),
-        case("request: a share missing", "malformed", request=with_shares(*boxes[1:])),
-        case(
-            "request: a share altered",
-            "malformed",
-            request=with_shares(flipped(boxes[0], 5), *boxes[1:]),
-        ),
-        case(
-            "request: two shares swapped", "malformed", request=with_shares(*boxes[2::-1], boxes[3])
-        ),
-        case(
-            "reply: to another request",
-            "authentication",
-            reply=reply_of(grant, flipped(request, -1)),
-        ),
-        case("reply: the request reflected", "authentication", reply=request),
-        case(
-            "reply: a longer span",
-            "authentication",
-            reply=reply_of(join(ciphertexts, longer, sealed)),
-        ),
-        case(
-            "reply: a ciphertext altered",
-            "authentication",
-            reply=reply_of(join(flipped(ciphertexts, 9), span, sealed)),
-        ),
-        case("reply: a refusal", "spent", reply=messages.create_refusal(mac_key, request, "spent")),
-    ]
-    return {
-        "scheme": scheme.name,
-        "terms": terms.encode(),
-        "wrap_private_keys": {name: pair[0] for name, pair in pairs.items()},
-        "ephemeral_private_keys": proposed.ephemeral,
-        "invite_secret": authority,
-        "request": request,
-        "reply": reply_of(grant),
-        "expected": {
-            "fingerprint": own.fingerprint,
-            "shares": seen.seen["share"],
-            "proposed": proposed.combined.digest,
-            "combined": proposed.combined.secret,
-            "derived": derived,
-            "root": root,
+    def exchange(self, secret):
+        """Return the proposal, the ephemeral keys, and a grant with its papers."""
+        terms, fingerprint = self.terms, self.signer.fingerprint
+        proposed, encoded = exchange.propose(terms, [WRAP_KEY], fingerprint, secret, random, NOBODY)
+        proposal, combined = exchange.Proposal.decode(encoded, terms), proposed.combined
+        derived = exchange.stretch(combined, terms.cost, NOBODY)
+        agreed, grant = exchange.create_grant(
+            terms.scheme, proposal, combined, derived, Secret(random(32)), SPAN, 0, random
+        )
+        papers = Papers(random(116), random(300))
+        expected = {
             "chain_key": agreed.chain.key,
             "mac_key": agreed.chain.mac_key,
-            "link_key": agreed.link.nodes.reveal()[4:],
-        },
-        "negative": negative if scheme.name == "hybrid" else [],
-    }
+            "door_key": envelope.door_key(agreed.chain.mac_key),
+            "recovery_secret": agreed.chain.recovery_secret,
+            "papers": papers,
+        }
+        given = {"wrap_private_keys": {kem.X25519: WRAP_PRIVATE}}
+        given |= {"ephemeral_private_keys": proposed.ephemeral}
+        return encoded, exchange.with_papers(grant, papers), given, expected
 
 
-def invite():
-    key = shares.WrapKey(kem.X25519, kem.find(kem.X25519).generate(random)[1])
-    terms = terms_of("alice", SCHEMES["classic"], (key.id,))
-    made = Invite(terms, (key,), ("https://ska.example",), b"ca", Secret(b"client"), NOW, secret())
-    file, other_key = made.encode().decode(), (key._replace(public=random(32)),)
+def enveloped():
+    pass_key, mac_key = secret(), secret()
+    key = envelope.door_key(mac_key)
+    holder = Pass(random(16), NUMBER, key)
+    sealed, letter = holder.seal(pass_key, random), Letter(b"old stamp", b"request")
+    receipt = Receipt(Status.ANSWERED, NUMBER + 123, b"new stamp", b"reply")
+    request = envelope.create_request(sealed, key, letter, random)
+    answer, box = envelope.create_answer(key, request, receipt, random), split(request)[1]
+
+    def answering(*fields):
+        bound = digest(labels.ENVELOPE_DIGEST, request)
+        return seal(key, labels.RECEIPT, join(*fields), bound, random)
+
     return {
-        "file": file,
-        "expected": {"terms": terms.encode(), "wrap_public_keys": [key.public]}
-        | {name: getattr(made, name) for name in Invite._fields[2:]},
+        "pass_key": pass_key,
+        "mac_key": mac_key,
+        "request": request,
+        "answer": answer,
+        "expected": {"pass": holder, "letter": letter, "receipt": receipt},
         "negative": [
-            case("cut short", "input", file=file[:300]),
-            case("two invites", "input", file=file + made._replace(expires=1).encode().decode()),
-            case("another key", "input", file=made._replace(wrap_keys=other_key).encode().decode()),
+            case("request: the pass altered", "authentication", request=flipped(request, 50)),
+            case("request: the letter altered", "authentication", request=flipped(request, -20)),
+            case("request: a third field", "authentication", request=request + join(b"")),
+            case("request: cut short", "authentication", request=request[:-1]),
+            case("request: another server's pass", "authentication", pass_key=secret()),
+            case(
+                "request: another pass with the same door key",
+                "authentication",
+                request=join(holder.seal(pass_key, random), box),
+            ),
+            case(
+                "request: the pass without its door key",
+                "authentication",
+                request=envelope.create_request(sealed, secret(), letter, random),
+            ),
+            case("answer: altered", "authentication", answer=flipped(answer, 40)),
+            case("answer: the letter reflected", "authentication", answer=box),
+            case(
+                "answer: to an earlier sending of the same message",
+                "authentication",
+                request=envelope.create_request(sealed, key, letter, random),
+            ),
+            case(
+                "answer: an unknown status",
+                "malformed",
+                answer=answering(b"maybe", number(NUMBER), b"", b""),
+            ),
+            case("answer: no time", "malformed", answer=answering(b"answered", b"", b"", b"")),
         ],
     }
 
 
-def call():
-    first, device_id = calls.Chain(5, secret(), secret()), random(16)
-    renew, reply = operations.Renew(), calls.Reply(None, 3600, SPAN.encode())
-
-    def request_at(counter, chain=first):
-        return calls.create_request(chain._replace(counter=counter), device_id, renew, random)
-
-    # Two calls ahead of the server, which has to catch up.
-    chain = first.step(2)
-    request = request_at(7, chain)
-    as_rekey = messages.create(first.mac_key, Header(Kind.REKEY, device_id, 7), request[29:-32])
-    answer = calls.create_reply(chain, request, reply, random)
+def stamp():
+    key, made = secret(), Stamp(random(16), NOW)
+    encoded = made.encode(key)
+    later = join(pack(made._replace(epoch=NOW + 1)), split(encoded)[1])
     return {
-        "server_counter": first.counter,
-        "server_chain_key": first.key,
-        "mac_key": first.mac_key,
-        "request": request,
-        "reply": answer,
-        "expected": {
-            "operation": operations.name(renew),
-            "arguments": renew.encode(),
-            "status": reply.status,
-            "link_lifetime": reply.link_lifetime,
-            "result": reply.result,
-            "link_key": links.server_link(chain.key, SPAN).nodes.reveal()[4:],
-            "next_chain_key": chain.step().key,
-            "rekey_authority": chain.rekey_authority,
-        },
+        "stamp_key": key,
+        "stamp": encoded,
+        "expected": made,
         "negative": [
-            case("request: the counter altered", "authentication", request=flipped(request, 28)),
-            case("request: cut short", "authentication", request=request[:60]),
-            case("request: under an old chain key", "authentication", request=request_at(7)),
-            case("request: the header's kind changed", "authentication", request=as_rekey),
-            case("request: at the last counter", "cloned", request=request_at(4)),
-            case("request: at an older counter", "stale", request=request_at(3)),
-            case("request: too far ahead", "ahead", request=request_at(100_006)),
-            case("reply: the body altered", "authentication", reply=flipped(answer, 70)),
-            case("reply: to another request", "authentication", request=request_at(7, chain)),
+            case("the decision altered", "ignored", stamp=flipped(encoded, 10)),
+            case("a later epoch", "ignored", stamp=later),
+            case("another server's", "ignored", stamp_key=secret()),
+            case("cut short", "ignored", stamp=encoded[:-1]),
+        ],
+    }
+
+
+def invite():
+    terms, urls = Party("alice").terms, ("https://ska.example",)
+    made = Invite(terms, (WRAP_KEY,), urls, b"ca", Secret(b"client"), NOW, secret(), random(116))
+    file = made.encode().decode()
+    other = made._replace(sealed_pass=random(116)).encode().decode()
+    return {
+        "file": file,
+        "expected": {"terms": terms.encode(), "wrap_public_keys": [WRAP_KEY.public]}
+        | {name: getattr(made, name) for name in Invite._fields[2:]},
+        "negative": [
+            case("the pass cut off", "input", file=file[:-200]),
+            case("two that differ in the pass", "input", file=file + other),
+        ],
+    }
+
+
+def prekey():
+    bob = Party("bob", "hybrid")
+    signed = bob.prekey()[1]
+    made, (body, signatures) = prekeys.unverified(signed), split(signed)
+    first, second = split(signatures)
+
+    def changed(**fields):
+        return bob.signer.sign(labels.PREKEY, pack(made._replace(**fields)))
+
+    return {
+        "deployment": DEPLOYMENT,
+        "identity": bob.identity.encode(),
+        "signed_prekey": signed,
+        "latest_number": EARLIER,
+        "now": NOW - 300,
+        "expected": made,
+        "negative": [
             case(
-                "reply: under an old chain key",
+                "ML-DSA altered",
                 "authentication",
-                reply=calls.create_reply(first, request, reply, random),
+                signed_prekey=join(body, join(flipped(first, 0), second)),
             ),
+            case(
+                "Ed25519 altered",
+                "authentication",
+                signed_prekey=join(body, join(first, flipped(second, 0))),
+            ),
+            case("ML-DSA left out", "malformed", signed_prekey=join(body, join(second))),
+            case(
+                "signed as an offer",
+                "authentication",
+                signed_prekey=bob.signer.sign(labels.OFFER, body),
+            ),
+            case("another deployment", "malformed", deployment=bytes(16)),
+            case("another fingerprint", "malformed", signed_prekey=changed(fingerprint=bytes(32))),
+            case("ML-KEM left out", "malformed", signed_prekey=changed(keys=made.keys[1:])),
+            case("a number used again", "prekey", latest_number=NUMBER),
+            case("a number too far ahead", "prekey", now=NOW - 301),
         ],
     }
 
 
 def link():
-    scheme = SCHEMES["hybrid"]
-    (alice, alice_public), (bob, bob_public) = (
-        identity.generate(scheme, random, NOBODY) for _ in range(2)
-    )
-    terms, part = terms_of("bob", scheme), secret()
-    secrets, signed = links.create_offer(terms_of("alice", scheme), alice, "bob", bob_public, SPAN)
-    offer, joined = split(signed)
-    first, second = split(joined)
-    key = links.peer_link(links.Offer.decode(offer), secrets, part).nodes.reveal()[4:]
-    classic = identity.generate(SCHEMES["classic"], random, NOBODY)[1]
+    alice, bob, part = Party("alice"), Party("bob"), secret()
+    privates, signed_prekey = bob.prekey()
+    theirs = prekeys.unverified(signed_prekey)
+
+    def offer_for(span):
+        return links.create_offer(alice.terms, alice.signer, "bob", bob.identity, theirs, span)
+
+    secrets, signed = offer_for(SPAN)
+    body, signatures = split(signed)
+    first = {"0": bob.first_keys}
     return {
-        "terms": terms.encode(),
-        "fingerprint": bob.fingerprint,
-        "kem_private_keys": bob.kem_keys,
+        "terms": bob.terms.encode(),
+        "fingerprint": bob.signer.fingerprint,
+        "prekeys": first | {str(NUMBER): privates},
         "issuer": "alice",
-        "pinned_identity": alice_public.encode(),
+        "pinned_identity": alice.identity.encode(),
         "link_id": SPAN.id,
         "signed_offer": signed,
         "part": part,
-        "now": NOW - 300,
-        "link_lifetime": 3600,
-        "expected": {"link_key": key},
+        "now": NOW,
+        "link_lifetime": 2 * links.MAX_LIFETIME,
+        "expected": {
+            "link_key": links.peer_link(links.Offer.decode(body), secrets, part).nodes.reveal()[4:]
+        },
         "negative": [
+            case("the prekey erased", "prekey", prekeys=first),
             case(
-                "ML-DSA altered",
+                "the prekey's number removed",
                 "authentication",
-                signed_offer=join(offer, join(flipped(first, 0), second)),
+                signed_offer=join(join(*split(body)[:5]), signatures),
             ),
             case(
-                "Ed25519 altered",
-                "authentication",
-                signed_offer=join(offer, join(first, flipped(second, 0))),
+                "prekey 0 spelt out",
+                "malformed",
+                signed_offer=alice.signer.sign(labels.OFFER, join(*split(body)[:5], number(0))),
             ),
-            case("ML-DSA left out", "malformed", signed_offer=join(offer, join(second))),
-            case("another pin", "authentication", pinned_identity=bob_public.encode()),
-            case("a classic issuer", "strength", pinned_identity=classic.encode()),
-            case("another issuer's name", "authentication", issuer="carol"),
             case(
-                "another collector's name",
-                "authentication",
-                terms=terms._replace(name="carol").encode(),
+                "over 14 days",
+                "lifetime",
+                signed_offer=offer_for(SPAN._replace(expires=NOW + links.MAX_LIFETIME + 1))[1],
             ),
-            case("another collector's keys", "authentication", fingerprint=random(32)),
-            case(
-                "another deployment",
-                "authentication",
-                terms=terms._replace(deployment=bytes(16)).encode(),
-            ),
-            case("another link id", "authentication", link_id=1),
-            case("created too far ahead", "clock", now=NOW - 301),
-            case("expired", "clock", now=NOW + 3600),
-            case("lives too long", "lifetime", link_lifetime=3599),
-            case("a short part", "malformed", part=bytes(31)),
         ],
     }
 
 
-def keys():
-    link_key, found = secret(), []
-    for leaf, length in ((2**24 - 1, 32), (0, 32), (1, 1), (0x5A5A5A, 128)):
-        planted = Link.plant(*SPAN, link_key)
-        node = link_key
-        for bit in f"{leaf:024b}":
-            halves = symmetric.expand(node.reveal(), join(b"ska/v1 children"), 64)
-            node = Secret(halves[32 * int(bit) :][:32])
-        head = keyid.make_head(SPAN.id, leaf, length, int.from_bytes(random(4)))
-        tag = symmetric.expand(node.reveal(), join(b"ska/v1 session tag", head), 4)
-        found += planted.collect("", [keyid.parse(keyid.spell(head, tag))])[1]
-    ids = [key.id for key in found]
+def rekey():
+    bob, chain = Party("bob"), Chain(5, secret(), secret())
+    proposal, grant, given, expected = bob.exchange(chain.rekey_authority)
+    call = operations.Rekey(proposal, bob.prekey()[1], True)
 
-    def with_bit(position):
-        raw = flipped(keyid.read_hex(ids[1]), position)
-        return [keyid.spell(raw[:12], raw[12:])]
+    def exchanging(call=call, grant=grant):
+        request = calls.create_request(chain, bob.terms.device_id, call, random)
+        reply = calls.Reply(None, links.DEFAULT_LIFETIME, grant)
+        return {"request": request, "reply": calls.create_reply(chain, request, reply, random)}
 
+    header = Header(Kind.CALL, bob.terms.device_id, chain.counter)
+    hidden = seal(chain.key, labels.REQUEST, operations.encode(call), header.encode(), random)
     return {
-        "link_key": link_key,
-        "key_ids": ids,
-        "expected": {"keys": [key.reveal() for key in found]},
+        "terms": bob.terms.encode(),
+        "identity": bob.identity.encode(),
+        "chain_key": chain.key,
+        "mac_key": chain.mac_key,
+        **given,
+        **exchanging(),
+        "expected": expected | {"prekey_number": NUMBER, "renews_links": True},
         "negative": [
-            case("collected twice", "no key", key_ids=[ids[0], ids[0]]),
-            case("the tag altered", "no key", key_ids=with_bit(15)),
-            case("the random bits altered", "no key", key_ids=with_bit(11)),
-            case("the leaf altered", "no key", key_ids=with_bit(4)),
-            case("the link id altered", "no key", key_ids=with_bit(0)),
-            case("a version 4 UUID", "input", key_ids=[f"{ids[0][:14]}4{ids[0][15:]}"]),
+            case(
+                "request: of the kind call",
+                "malformed",
+                request=messages.create(chain.mac_key, header, hidden),
+            ),
+            case(
+                "request: another device's prekey",
+                "authentication",
+                **exchanging(call._replace(prekey=Party("bob").prekey()[1])),
+            ),
+            case(
+                "reply: a grant for another proposal",
+                "authentication",
+                **exchanging(grant=bob.exchange(chain.rekey_authority)[1]),
+            ),
+            case("reply: a fifth field", "malformed", **exchanging(grant=grant + join(b""))),
         ],
     }
 
 
-def as_hex(value):
-    return (value.reveal() if isinstance(value, Secret) else value).hex()
+def rejoining():
+    bob, thief, ticket_key, recovery = Party("bob"), Party("bob"), secret(), secret()
+    record = Ticket(bob.terms.encode(), bob.signer.fingerprint, "default vpn", EARLIER, 0, recovery)
+    ticket, key = record.seal(ticket_key, random), rejoin.mac_key(recovery)
+    proposal, grant, given, expected = bob.exchange(recovery)
+    application = pack(Application(bob.prekey()[1], True, proposal))
+    opening = Opening(join(WRAP_KEY.public), 0)
+    first = rejoin.create_request(recovery, bob.terms.device_id, rejoin.Request(ticket, b"", b""))
+
+    def applying(signer=bob.signer, label=labels.APPLICATION, recovery=recovery):
+        body = rejoin.Request(ticket, bob.identity.encode(), signer.sign(label, application))
+        return rejoin.create_request(recovery, bob.terms.device_id, body)
+
+    request = applying()
+    return {
+        "ticket_key": ticket_key,
+        **given,
+        "first_request": first,
+        "first_reply": messages.create_answer(key, first, Kind.REPLY, pack(opening)),
+        "request": request,
+        "reply": messages.create_answer(key, request, Kind.REPLY, grant),
+        "expected": expected
+        | {"ticket": record, "opening": opening, "prekey_number": NUMBER, "keeps_links": True}
+        | {"code": rejoin.code(messages.request_digest(request))},
+        "negative": [
+            case("another server's ticket", "authentication", ticket_key=secret()),
+            case("no recovery secret", "authentication", request=applying(recovery=secret())),
+            case("no signing key", "authentication", request=applying(thief.signer)),
+            case("signed as a prekey", "authentication", request=applying(label=labels.PREKEY)),
+            case(
+                "not yet confirmed",
+                "waiting",
+                reply=messages.create_refusal(key, request, Reason.WAITING),
+            ),
+        ],
+    }
+
+
+def operation(call, result, *negative):
+    return {
+        "call": operations.encode(call),
+        "result": pack(result),
+        "expected": {"operation": operations.name(call), "arguments": call, "result": result},
+        "negative": [
+            case(name, "malformed", call=join(operations.name(call).encode(), join(*fields)))
+            for name, fields in negative
+        ],
+    }
+
+
+def each_operation():
+    """Long byte strings are stand-ins."""
+    pin, link_id = random(32), SPAN.id
+    output = sync.Output("wireguard", "wg0", "fresh", "")
+    stated = sync.Stated(link_id, SPAN.expires, True), sync.Stated(7, SPAN.expires + 9, False)
+    statements = (
+        sync.Statement("bob", pin, stated, (), (output,)),
+        sync.Statement("carol", pin, (), stated[:1], None),
+    )
+    findings = (
+        sync.Finding("bob", None, NUMBER, (link_id,), (7,), (8, 9)),
+        sync.Finding("carol", Reason.PEER_REVOKED),
+    )
+    asked = sync.Sync("0.2.0", NOW, statements, b"")
+
+    def stating(at, field):
+        altered, fields = split(pack(statements[0])), split(pack(asked))
+        altered[at] = field
+        fields[2] = join(join(*altered))
+        return fields
+
+    return [
+        operation(
+            operations.Lookup("bob", pin, EARLIER),
+            operations.Found(b"", b"signed prekey", links.DEFAULT_LIFETIME),
+            ("a name in capitals", (b"Bob", pin, number(0))),
+            ("a number with its top bit set", (b"bob", pin, b"\x80" + bytes(7))),
+            ("the name alone", (b"bob",)),
+        ),
+        operation(
+            operations.Deposit(b"signed offer", link_id),
+            random(32),
+            ("two links replaced", (b"signed offer", join(number(1), number(2)))),
+        ),
+        operation(
+            operations.Fetch("alice", link_id, b""),
+            operations.Fetched(b"identity", b"signed offer", random(32)),
+            ("a link id of 4 bytes", (b"alice", link_id.to_bytes(4), b"")),
+        ),
+        operation(
+            operations.AskPapers(),
+            operations.Issued(Papers(b"pass", b"ticket"), b"identity"),
+            ("an argument", (b"",)),
+        ),
+        operation(
+            asked,
+            sync.Synced(findings, ("dave",), b"", EARLIER, ("https://ska.example",)),
+            ("a flag of 2", stating(2, join(join(number(1), number(NOW), b"\2")))),
+            ("a line break in a text", stating(4, join(join(join(b"a\n", b"", b"", b""))))),
+            ("a path for a name", stating(0, b"../bob")),
+        ),
+    ]
 
 
 if __name__ == "__main__":
     vectors = {
-        "version": messages.VERSION,
-        "functions": functions(),
-        "enrolments": [enrolment(SCHEMES[name]) for name in ("hybrid", "quantum", "classic")],
+        "version": envelope.VERSION,
+        "envelope": enveloped(),
+        "stamp": stamp(),
         "invite": invite(),
-        "calls": call(),
+        "prekey": prekey(),
         "link": link(),
-        "keys": keys(),
+        "rekey": rekey(),
+        "rejoin": rejoining(),
+        "operations": each_operation(),
     }
-    print(json.dumps(vectors, indent=1, default=as_hex))
+    print(json.dumps(plain(vectors), indent=1))
