@@ -1,7 +1,7 @@
 """Results of tests, and the one verdict drawn from all of them."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 Verdict = Literal["pass", "fail", "inconclusive"]
@@ -10,6 +10,15 @@ Verdict = Literal["pass", "fail", "inconclusive"]
 FALSE_FAILURE_BUDGET = 0.0005
 BYTES_TO_PASS = 2560  # Ten of each value, which is what the χ² test needs.
 CAVEAT = "Passing cannot prove a key unpredictable: a cipher under a known key passes too."
+
+
+@dataclass(frozen=True)
+class Place:
+    """A point in the data."""
+
+    offset: int  # Decoded bytes before it.
+    key: int | None = None  # From 1.
+    line: int | None = None  # From 1.
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,8 @@ class Check:
     chance: float | None = None
     p_values: tuple[float, ...] = ()
     detail: str = ""
+    parameters: dict[str, int] = field(default_factory=dict)
+    places: tuple[Place, ...] = ()  # Where the data looks worst.
 
     @classmethod
     def needs(cls, name: str, amount: int, unit: str = "bytes") -> "Check":

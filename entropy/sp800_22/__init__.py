@@ -36,8 +36,8 @@ def run_test(name: str, stream: Stream) -> Check:
     test, least = TESTS[name]
     if stream.n < least:
         return Check.needs(name, -(-least // 8))
-    p_values, chance, detail = test(stream)
-    return Check(name, chance, tuple(p_values), detail)
+    p_values, chance, detail, parameters = test(stream)
+    return Check(name, chance, tuple(p_values), detail, {"n": stream.n, **(parameters or {})})
 
 
 def run(data: bytes) -> list[Check]:

@@ -7,11 +7,13 @@ from numpy.typing import NDArray
 
 from entropy import tails
 from entropy._bits import Bytes, rows
+from entropy._jit import Kernel
 from entropy.sp800_22.stream import Finding, Stream, classify, fit
 
 _RANK_SHARES = (0.1336357146, 0.5775761902, 0.2887880952)
 _COMPLEXITY_REFERENCE = (0.01047, 0.03125, 0.125, 0.5, 0.25, 0.0625, 0.020833)
 _COMPLEXITY_EXACT = (1 / 96, 1 / 32, 1 / 8, 1 / 2, 1 / 4, 1 / 16, 1 / 48)
+_LANES = 256
 _ANY_LENGTH_BITS = 1 << 20
 _SPECTRAL_BITS = 1 << 23
 
@@ -23,18 +25,17 @@ def rank(stream: Stream) -> Finding:
         below = matrices[index + 1 :]
         below ^= pivot * (below & (pivot & -pivot) != 0)
     ranks = np.count_nonzero(matrices, axis=0)
-    return fit(classify(ranks, 30, 3), _RANK_SHARES, _RANK_SHARES)
+    return fit(classify(ranks, 30, 3), _RANK_SHARES, _RANK_SHARES, M=32, Q=32)
 
 
 def spectral(stream: Stream) -> Finding:
     n = stream.n if stream.n <= _ANY_LENGTH_BITS else _smooth(min(stream.n, _SPECTRAL_BITS))
-    low = _count_low_peaks(stream.bits[:n], 2.995732274 * n)
+    low = _count_low_peaks(stream.bits(0, n), 2.995732274 * n)
     d = (low - 0.475 * n) / math.sqrt(0.95 * 0.05 * n / 4)
     # The reference's variance is 5% too small. Independent bins would have 1.9 times the
     # true variance, because Parseval's identity ties them together, so that errs safely.
     chance = tails.binomial_bound(low, n // 2, 0.95)
-    detail = f"first {n:,} bits" if n < stream.n else ""
-    return Finding([math.erfc(abs(d) / math.sqrt(2))], chance, detail)
+    return Finding([math.erfc(abs(d) / math.sqrt(2))], chance, parameters={"n": n})
 
 
 def _smooth(limit: int) -> int:
@@ -76,28 +77,57 @@ def _count_low_peaks(bits: Bytes, power: float) -> int:
 
 
 def linear_complexity(stream: Stream) -> Finding:
-    blocks, batch = rows(stream.bits, 500), 8192
-    parts = [berlekamp_massey(blocks[i : i + batch]) for i in range(0, len(blocks), batch)]
+    parts = [berlekamp_massey(blocks) for blocks in stream.blocks(500)]
     counts = classify(np.concatenate(parts), 250 - 3, 7)
-    return fit(counts, _COMPLEXITY_REFERENCE, _COMPLEXITY_EXACT)
+    return fit(counts, _COMPLEXITY_REFERENCE, _COMPLEXITY_EXACT, M=500)
 
 
 def berlekamp_massey(blocks: Bytes) -> NDArray[np.int16]:
-    """Return the linear complexity of each row. Each bit of a word works on its own row."""
+    """Return the linear complexity of each row."""
     count, length = blocks.shape
-    padded = np.zeros((length, -(-count // 64) * 64), np.uint8)
-    padded[:, :count] = blocks.T
-    sequence = np.packbits(padded, axis=1).view(np.uint64)
-    complexity = np.zeros(padded.shape[1], np.int16)
-    connection = np.zeros((length + 2, sequence.shape[1]), np.uint64)
-    # The earlier polynomial is multiplied by x at each step, by sliding a window over it.
-    earlier = np.zeros_like(connection)
-    connection[0] = earlier[length] = ~np.uint64(0)
+    padded = np.pad(blocks, ((0, -count % (8 * _LANES)), (0, 0))).reshape(-1, 8, _LANES, length)
+    # Each bit of a byte works on its own row, and the compiler takes many bytes at once.
+    sliced = np.zeros_like(padded[:, 0])
+    for bit in range(8):
+        sliced += sliced + padded[:, 7 - bit]
+    complexity = np.zeros((len(sliced), 8, _LANES), np.int16)
+    for sequence, found in zip(sliced, complexity, strict=True):
+        connection, earlier = np.zeros((2, length + 2, _LANES), np.uint8)
+        connection[0] = earlier[length] = 255
+        _berlekamp_massey.for_bits(padded.size)(
+            sequence.T.copy(), connection, earlier, *np.zeros((2, _LANES), np.uint8), found
+        )
+    return complexity.ravel()[:count]
+
+
+@Kernel
+def _berlekamp_massey(
+    sequence: Bytes,
+    connection: Bytes,
+    earlier: Bytes,
+    wrong: Bytes,
+    grows: Bytes,
+    complexity: NDArray[np.int16],
+) -> None:
+    length, degree = len(sequence), 0  # No connection polynomial has a higher degree.
     for n in range(length):
-        wrong = np.bitwise_xor.reduce(connection[: n + 1] & sequence[n::-1], axis=0)
-        grows = np.unpackbits(wrong.view(np.uint8)).view(np.bool_) & (2 * complexity <= n)
-        current, shifted = connection[: n + 2], earlier[length - n - 1 : length + 1]
-        current ^= shifted & wrong
-        shifted ^= current & np.packbits(grows).view(np.uint64)
-        complexity += grows * (n + 1 - 2 * complexity)
-    return complexity[:count]
+        for lane in range(_LANES):
+            wrong[lane] = grows[lane] = 0
+        for i in range(degree + 1):
+            for lane in range(_LANES):
+                wrong[lane] ^= connection[i, lane] & sequence[n - i, lane]
+        for bit in range(8):
+            for lane in range(_LANES):
+                old = complexity[bit, lane]
+                longer = (wrong[lane] >> bit) & (2 * old <= n)
+                new = n + 1 - old if longer else old
+                complexity[bit, lane] = new
+                grows[lane] |= longer << bit
+                degree = new if new > degree else degree
+        # The earlier polynomial is multiplied by x at each step, by sliding a window over it.
+        for i in range(degree + 1):
+            for lane in range(_LANES):
+                shifted = earlier[length - n - 1 + i, lane]
+                current = connection[i, lane] ^ (shifted & wrong[lane])
+                connection[i, lane] = current
+                earlier[length - n - 1 + i, lane] = shifted ^ (current & grows[lane])

@@ -5,9 +5,10 @@ from functools import cache
 from itertools import pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from entropy import tails
-from entropy._bits import rows
+from entropy._bits import Bytes, count_changes, next_bits, rows
 from entropy.sp800_22.stream import Finding, Stream, classify, fit
 
 # Fewest bits, block length, lowest class, and the reference's class probabilities.
@@ -24,16 +25,16 @@ def frequency(stream: Stream) -> Finding:
 
 
 def block_frequency(stream: Stream) -> Finding:
-    ones = np.bitwise_count(rows(stream.packed, 16)).sum(axis=1, dtype=np.int64)
+    ones = np.bitwise_count(rows(stream.packed, 16).view(np.uint64)) @ (1, 1)
     statistic = float(((ones - 64) ** 2).sum() / 32)
     # A sum of ±1 has no even moment above the normal's, so the χ² bound is rigorous here.
     chance = tails.high_chi_square_bound(statistic, len(ones))
-    return Finding([tails.chi_square(statistic, len(ones))], chance)
+    return Finding([tails.chi_square(statistic, len(ones))], chance, parameters={"M": 128, "N": len(ones)})
 
 
 def runs(stream: Stream) -> Finding:
     n, share = stream.n, stream.ones / stream.n
-    changes = int(np.count_nonzero(stream.bits[1:] != stream.bits[:-1]))
+    changes = count_changes(stream.packed, n)
     p, spread = 0.0, 2 * share * (1 - share)
     if abs(share - 0.5) <= 2 / math.sqrt(n):
         p = math.erfc(abs(changes + 1 - n * spread) / (math.sqrt(2 * n) * spread))
@@ -43,15 +44,19 @@ def runs(stream: Stream) -> Finding:
 def longest_run(stream: Stream) -> Finding:
     _, length, lowest, reference = next(row for row in _LONGEST_RUN if stream.n >= row[0])
     highest = lowest + len(reference) - 1
-    # A position stays set for as long as the run of ones that starts there lasts.
-    alive = rows(stream.bits, length).view(np.bool_)
-    longest = np.zeros(len(alive), np.int64)
-    for _ in range(highest):
-        longest += alive.any(axis=1)
-        alive = alive[:, 1:] & alive[:, :-1]
+    longest = _longest_runs(rows(stream.packed, length // 8), highest)
     at_most = [0.0, *(_no_run_above(run, length) for run in range(lowest, highest)), 1.0]
     exact = [upper - lower for lower, upper in pairwise(at_most)]
-    return fit(classify(longest, lowest, len(reference)), reference, exact)
+    return fit(classify(longest, lowest, len(reference)), reference, exact, M=length)
+
+
+def _longest_runs(blocks: Bytes, most: int) -> NDArray[np.int64]:
+    # A position stays set for as long as the run of ones that starts there lasts.
+    alive, longest = blocks, np.zeros(len(blocks), np.int64)
+    for _ in range(most):
+        longest += alive.max(axis=1) > 0
+        alive = alive & next_bits(alive)
+    return longest
 
 
 @cache

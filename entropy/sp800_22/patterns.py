@@ -4,9 +4,10 @@ import math
 from functools import cache
 
 import numpy as np
+from numpy.typing import NDArray
 
 from entropy import tails
-from entropy._bits import count_values, log_distances, rows
+from entropy._bits import count_values, log_distances, next_bits, rows, words_at_each_byte
 from entropy.sp800_22.stream import Finding, Stream, classify, fit
 
 # The 148 nine-bit words that cannot overlap themselves.
@@ -30,8 +31,8 @@ _UNIVERSAL = {
 
 def non_overlapping_templates(stream: Stream) -> Finding:
     length = stream.n // 8
-    blocks = rows(stream.words, length)[:, :-8]
-    matches = np.array([count_values(block >> 7, 512)[_TEMPLATES] for block in blocks])
+    starts = range(0, 8 * length, length)
+    matches = np.array([_nine_bit_words(stream, i, i + length)[_TEMPLATES] for i in starts])
     mean, variance = (length - 8) / 512, length * (1 / 512 - 17 / 512**2)
     statistics = ((matches - mean) ** 2).sum(axis=0) / variance
     # The matches of a word that cannot overlap itself are distributed as a sum of
@@ -40,17 +41,33 @@ def non_overlapping_templates(stream: Stream) -> Finding:
     in_block = matches.size * min(tails.poisson_bound(count, mean) for count in extremes)
     in_all = tails.any_of(tails.poisson_bound(int(c), 8 * mean) for c in matches.sum(axis=0))
     p_values = [tails.chi_square(float(statistic), 8) for statistic in statistics]
-    return Finding(p_values, tails.any_of([in_block, in_all]))
+    return Finding(p_values, tails.any_of([in_block, in_all]), parameters={"m": 9, "M": length, "N": 8})
+
+
+def _nine_bit_words(stream: Stream, start: int, stop: int) -> NDArray[np.int64]:
+    """Count the words that lie within a range of bits. Two bytes hold eight of them."""
+    whole = start + (stop - start) // 8 * 8
+    aligned = np.packbits(stream.bits(start, whole)).tobytes()
+    pairs, counts = count_values(words_at_each_byte(aligned, 2), 1 << 16), np.zeros(512, np.int64)
+    for _ in range(8):
+        counts += pairs.reshape(512, -1).sum(axis=1)
+        pairs = pairs[: len(pairs) // 2] + pairs[len(pairs) // 2 :]
+    for position in range(whole - 8, stop - 8):
+        counts[stream.bits(position, position + 9) @ (256 >> np.arange(9))] += 1
+    return counts
 
 
 def overlapping_template(stream: Stream) -> Finding:
-    matches = np.count_nonzero(rows(stream.words, 1032)[:, :-8] >= 0xFF80, axis=1)
+    alive = rows(stream.packed, 1032 // 8)
+    for _ in range(8):
+        alive = alive & next_bits(alive)
+    matches = np.bitwise_count(alive).sum(axis=1, dtype=np.int64)
     reference = [1 / math.e]
     for u in range(1, 5):
         terms = (math.comb(u - 1, k - 1) / math.factorial(k) for k in range(1, u + 1))
         reference.append(sum(terms) / math.e / 2**u)
     reference.append(1 - sum(reference))
-    return fit(classify(matches, 0, 6), reference, overlapping_shares())
+    return fit(classify(matches, 0, 6), reference, overlapping_shares(), m=9, M=1032)
 
 
 @cache
@@ -67,12 +84,15 @@ def overlapping_shares() -> list[float]:
 
 def universal(stream: Stream) -> Finding:
     width = max(size for size in _UNIVERSAL if stream.n >= 1010 * size * 2**size)
-    terms = log_distances(stream.bits, width, 10 * 2**width)
+    training = 10 * 2**width
+    tested = stream.n // width - training
+    total, _ = log_distances(stream.packed, training + tested, width, training)
     mean, variance = _UNIVERSAL[width]
-    c = 0.7 - 0.8 / width + (4 + 32 / width) * len(terms) ** (-3 / width) / 15
-    z = abs(float(terms.mean()) - mean) / (c * math.sqrt(variance / len(terms)))
+    c = 0.7 - 0.8 / width + (4 + 32 / width) * tested ** (-3 / width) / 15
+    z = abs(total / tested - mean) / (c * math.sqrt(variance / tested))
     # Maurer's c is a fitted curve, a few per cent too small for short blocks.
-    return Finding([math.erfc(z / math.sqrt(2))], tails.normal_bound(z / 1.1))
+    chance, parameters = tails.normal_bound(z / 1.1), {"L": width, "Q": training, "K": tested}
+    return Finding([math.erfc(z / math.sqrt(2))], chance, parameters=parameters)
 
 
 def serial(stream: Stream) -> Finding:
@@ -82,6 +102,7 @@ def serial(stream: Stream) -> Finding:
     return Finding(
         [tails.chi_square(*pair) for pair in statistics],
         tails.any_of(tails.high_chi_square_bound(*pair) for pair in statistics),
+        parameters={"m": 16},
     )
 
 
@@ -95,4 +116,4 @@ def approximate_entropy(stream: Stream) -> Finding:
     # Williams' correction: on short sequences the statistic runs above its χ² limit.
     corrected = statistic / (1 + 2**10 / (2 * stream.n))
     chance = tails.high_chi_square_bound(corrected, 2**10)
-    return Finding([tails.chi_square(statistic, 2**10)], chance)
+    return Finding([tails.chi_square(statistic, 2**10)], chance, parameters={"m": 10})

@@ -53,7 +53,7 @@ def random_excursions(stream: Stream) -> Finding:
             # The unfinished cycle might have ended in any class, so it gets the benefit.
             nearby = range(max(0, count - 1), min(cycles, count + 1) + 1)
             bounds.append(max(tails.stopped_binomial_bound(c, cycles, share) for c in nearby))
-    return Finding(p_values, tails.any_of(bounds))
+    return Finding(p_values, tails.any_of(bounds), parameters={"J": cycles})
 
 
 def random_excursions_variant(stream: Stream) -> Finding:
@@ -65,6 +65,7 @@ def random_excursions_variant(stream: Stream) -> Finding:
     return Finding(
         [math.erfc(abs(v - cycles) / math.sqrt(2 * cycles * (4 * x - 2))) for x, v in visits],
         tails.any_of(_visits_bound(v, cycles, 1 / (2 * x)) for x, v in visits),
+        parameters={"J": cycles},
     )
 
 

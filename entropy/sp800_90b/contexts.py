@@ -6,9 +6,11 @@ Bits have so few contexts that a context is its own index. Larger alphabets need
 import numpy as np
 from numpy.typing import NDArray
 
-from entropy._bits import Bytes
-from entropy.sp800_90b._jit import Kernel
+from entropy._bits import Bytes, spans
+from entropy._jit import Kernel
 from entropy.sp800_90b.scoreboard import (
+    ONES,
+    ROUNDS,
     Flags,
     Scoreboard,
     prediction_estimate,
@@ -30,45 +32,66 @@ def multi_mmc(s: Symbols) -> Estimate | None:
     """Section 6.3.9: guess the commonest follower, under Markov models of order 1 to 16."""
     if len(s) < 4:
         return None
-    hits, guesses = score_sheet(_ORDERS, len(s)), score_sheet(_ORDERS, len(s))
+    # As in the reference program, a round with no guess does not end a streak.
+    board = Scoreboard(s, _ORDERS)
+    if s.k == 2:
+        table, room = np.zeros(2 << _ORDERS, np.int32), _MMC_PAIRS
+        for start, stop in spans(0, len(s), ROUNDS):
+            hits, silent = score_sheet(_ORDERS, stop - start), score_sheet(_ORDERS, stop - start)
+            room = _mmc_bits.for_bits(s.bits)(
+                s.values, start // 8, -(-stop // 8), table, room, hits, silent
+            )
+            board.play(hits, silent)
+        return board.estimate(len(s) - 2)
+    hits, silent = score_sheet(_ORDERS, len(s)), score_sheet(_ORDERS, len(s))
     known, right = np.zeros((2, len(s)), np.bool_)
-    contexts = np.zeros(0, np.int32) if s.k == 2 else s.values.astype(np.int32)
+    contexts = s.values.astype(np.int32)
     for order in range(1, _ORDERS + 1):
         known[:] = False
-        if s.k == 2:
-            table = np.zeros(1 << order, np.int32)
-            _mmc_bits.for_bits(s.bits)(s.values, order, table, known, right)
-        else:
-            slots = np.zeros((_SLOTS, 2), np.int32)
-            counts, best = np.zeros(_MMC_PAIRS, np.int32), np.zeros(_MMC_PAIRS, np.int64)
-            _mmc.for_bits(s.bits)(s.values, order, contexts, slots, counts, best, known, right)
+        slots = np.zeros((_SLOTS, 2), np.int32)
+        counts, best = np.zeros(_MMC_PAIRS, np.int32), np.zeros(_MMC_PAIRS, np.int64)
+        _mmc.for_bits(s.bits)(s.values, order, contexts, slots, counts, best, known, right)
         record(hits[order - 1], right)
-        record(guesses[order - 1], known)
+        record(silent[order - 1], ~known)
         if order > 1:  # An order guesses only if all below it do.
-            guesses[order - 1] &= guesses[order - 2]
-    hits &= guesses
-    board = Scoreboard(s, _ORDERS)
-    # As in the reference program, a round with no guess does not end a streak.
-    board.play(hits, misses=np.bitwise_xor(guesses, hits, out=guesses))
+            silent[order - 1] |= silent[order - 2]
+    board.play(hits & ~silent, silent)
     return board.estimate(len(s) - 2)
 
 
 @Kernel
-def _mmc_bits(bits: Bytes, order: int, table: Table, known: Flags, right: Flags) -> None:
-    """Run one order. An entry is four times (ones − zeros), plus a flag per admitted follower."""
-    history, room, mask = 0, _MMC_PAIRS, (len(table) - 1) & 0xFFFF
-    for i in range(len(bits)):
-        bit = bits[i] & 1
-        if i >= order:
-            entry, flag = table[history & mask], bit + 1
-            known[i] = entry != 0
-            right[i] = (entry >= 0) == bit
-            if entry & flag:
-                table[history & mask] = entry + 8 * bit - 4
-            elif room > 0:
-                room -= 1
-                table[history & mask] = entry + 8 * bit - 4 + flag
-        history = (history * 2 + bit) & 0xFFFF
+def _mmc_bits(
+    packed: Bytes, start: int, stop: int, table: Table, room: int, hits: Bytes, silent: Bytes
+) -> int:
+    """Run all orders over a range of bytes, and return the room left in the highest.
+
+    No other order has enough pairs to fill its table. A context's entry is at its bits with
+    a 1 before them, and is four times (ones − zeros), plus a flag per admitted follower.
+    """
+    recent = packed[start - 2] * 256 + packed[start - 1] if start else 0
+    for i in range(start, stop):
+        byte = packed[i] & 255
+        recent = ((recent << 8) + byte) & 0xFFFFFF
+        for order in range(1, _ORDERS + 1):
+            top, guesses, unknown = 1 << order, 0, 0
+            for place in range(7, -1, -1):
+                slot = ((recent >> place + 1) & (top - 1) | top) & 0x1FFFF
+                entry, bit = table[slot], (byte >> place) & 1
+                guesses += guesses + (entry >= 0)
+                if order < _ORDERS and entry & 3 == 3:
+                    table[slot] = entry + 8 * bit - 4
+                    continue
+                unknown |= (entry == 0) << place
+                admitted = (entry >> bit) & 1
+                if room > 0 or order < _ORDERS:
+                    if 8 * i + 7 - place >= order:
+                        room -= (1 - admitted) * (order == _ORDERS)
+                        table[slot] = (entry + 8 * bit - 4) | (bit + 1)
+                else:
+                    table[slot] = entry + (8 * bit - 4) * admitted
+            hits[order - 1, i - start] = (guesses ^ byte | unknown) ^ 255
+            silent[order - 1, i - start] = unknown
+    return room
 
 
 @Kernel
@@ -119,48 +142,57 @@ def lz78y(s: Symbols) -> Estimate | None:
     if rounds < 2:
         return None
     if s.k == 2:
-        correct, longest = _lz78y_bits.for_bits(s.bits)(s.values, *np.zeros((3, 4), np.int32))
-    else:
-        nodes = min(_LZ78Y_CONTEXTS, _ORDERS * len(s)) + _ORDERS + 1
-        correct, longest = _lz78y.for_bits(s.bits)(
-            s.values,
-            np.zeros((_SLOTS, 2), np.int32),
-            np.zeros((s.k, nodes), np.int32),
-            np.zeros(nodes, np.int64),
-            np.zeros(_ORDERS, np.int64),
-        )
+        board, hits = Scoreboard(s, 1), score_sheet(1, len(s))
+        _lz78y_bits.for_bits(s.bits)(s.values, hits[0], *np.zeros((3, 4), np.int32))
+        board.play(hits)
+        return board.estimate(rounds)
+    nodes = min(_LZ78Y_CONTEXTS, _ORDERS * len(s)) + _ORDERS + 1
+    correct, longest = _lz78y.for_bits(s.bits)(
+        s.values,
+        np.zeros((_SLOTS, 2), np.int32),
+        np.zeros((s.k, nodes), np.int32),
+        np.zeros(nodes, np.int64),
+        np.zeros(_ORDERS, np.int64),
+    )
     return prediction_estimate(correct, rounds, longest, s.k)
 
 
 @Kernel
-def _lz78y_bits(bits: Bytes, counts: Table, first: Table, varied: Table) -> tuple[int, int]:
+def _lz78y_bits(packed: Bytes, hits: Bytes, counts: Table, first: Table, varied: Table) -> None:
     """For bits the dictionary reduces to three numbers per (last bit, follower) pair.
 
     No context counts a follower more often than its last bit alone does. So a longer one
     matters only in a tie, and only if every occurrence of that pair came after it. The
     size limit never decides this: bits that still lack a pair have too few contexts.
     """
-    history = correct = streak = longest = 0
-    for i in range(len(bits)):
-        bit = bits[i] & 1
-        if i >= _ORDERS:
-            zero = (history & 1) * 2
+    for i in range(_ORDERS // 8, len(packed)):
+        byte, history = packed[i] & 255, packed[i - 2] * 256 + packed[i - 1]
+        after_zero, after_one = counts[1] - counts[0], counts[3] - counts[2]
+        settled = varied[0] & varied[1] & varied[2] & varied[3] & 2
+        if settled and abs(after_zero) > 8 and abs(after_one) > 8:
+            # No tie can arise within this byte, so its eight rounds are played at once.
+            before = ((history << 7) + (byte >> 1)) & 255
+            hits[i] = (before * (after_one > 0) | (before ^ 255) * (after_zero > 0)) ^ byte ^ 255
+            counts[0] += ONES[(before | byte) ^ 255]
+            counts[1] += ONES[(before ^ 255) & byte]
+            counts[2] += ONES[before & (byte ^ 255)]
+            counts[3] += ONES[before & byte]
+            continue
+        for place in range(7, -1, -1):
+            bit, zero = (byte >> place) & 1, (history & 1) * 2
             hit = (counts[zero + 1] > counts[zero]) == bit
             if counts[zero + 1] == counts[zero]:
                 # The lowest set bit marks where the context stops matching every occurrence.
                 for_zero = varied[zero] | (first[zero] ^ history) | 1 << _ORDERS
                 for_one = varied[zero + 1] | (first[zero + 1] ^ history) | 1 << _ORDERS
                 hit = counts[zero] > 0 and (for_one & -for_one >= for_zero & -for_zero) == bit
-            correct += hit
-            streak = (streak + 1) * hit
-            longest = streak if streak > longest else longest
+            hits[i] |= hit << place
             pair = zero + bit
             if counts[pair] == 0:
                 first[pair] = history
             varied[pair] |= first[pair] ^ history
             counts[pair] += 1
-        history = (history * 2 + bit) & 0xFFFF
-    return correct, longest
+            history = (history * 2 + bit) & 0xFFFF
 
 
 @Kernel

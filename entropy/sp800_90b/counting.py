@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from entropy._bits import Bytes, count_values, log_distances
-from entropy.sp800_90b._jit import Kernel
+from entropy._bits import Bytes, count_changes, count_ones, count_values, log_distances, spans
+from entropy._jit import Kernel
 from entropy.sp800_90b.sequence import Estimate, Symbols, Z, bisect, upper_bound
 
 
@@ -13,7 +13,10 @@ def most_common_value(s: Symbols) -> Estimate | None:
     """Section 6.3.1."""
     if len(s) < 2:
         return None
-    mode = int(count_values(s.values, s.k).max())
+    if s.k == 2:
+        mode = max(ones := count_ones(s.values), len(s) - ones)
+    else:
+        mode = int(count_values(s.values, s.k).max())
     return Estimate.of(upper_bound(mode / len(s), len(s)), mode_count=mode)
 
 
@@ -21,7 +24,7 @@ def collision(s: Symbols) -> Estimate | None:
     """Section 6.3.2, for bits."""
     if s.k != 2:
         return None
-    v, total = _collisions.for_bits(s.bits)(s.values)
+    v, total = _collisions.for_bits(s.bits)(np.append(s.values, np.uint8(0)), len(s))
     if v < 2:
         return None
     threes = total - 2 * v
@@ -31,11 +34,12 @@ def collision(s: Symbols) -> Estimate | None:
 
 
 @Kernel
-def _collisions(bits: Bytes) -> tuple[int, int]:
+def _collisions(packed: Bytes, length: int) -> tuple[int, int]:
     count = position = 0
-    while position + 2 <= len(bits):
-        step = 2 + (bits[position] != bits[position + 1])
-        if position + step > len(bits):
+    while position + 2 <= length:
+        pair = packed[position >> 3] * 256 + packed[(position >> 3) + 1]
+        step = 2 + ((pair ^ pair >> 1) >> 14 - (position & 7) & 1)
+        if position + step > length:
             break
         position += step
         count += 1
@@ -46,9 +50,14 @@ def markov(s: Symbols) -> Estimate | None:
     """Section 6.3.3, for bits."""
     if s.k != 2 or len(s) < 2:
         return None
-    pairs = count_values(2 * s.values[:-1] + s.values[1:], 4).reshape(2, 2)
+    count, changes = count_ones(s.values), count_changes(s.values, len(s))
+    first, last = int(s.values[0]) >> 7, int(s.values[-1]) >> -len(s) % 8 & 1
+    # Changes alternate in direction, so the two ends settle all four counts.
+    rises, falls = (changes + last - first) // 2, (changes + first - last) // 2
+    high = count - last - falls
+    pairs = np.array([[len(s) - 1 - changes - high, rises], [falls, high]])
     t = pairs / np.maximum(1, pairs.sum(axis=1, keepdims=True))
-    ones = np.count_nonzero(s.values) / len(s)
+    ones = count / len(s)
     likeliest = max(
         start * max(t[a, a] ** 127, t[a, b] ** 64 * t[b, a] ** 63, t[a, b] * t[b, b] ** 126)
         for a, b, start in ((0, 1, 1 - ones), (1, 0, ones))
@@ -62,31 +71,32 @@ def compression(s: Symbols) -> Estimate | None:
     v = n - d
     if s.k != 2 or v < 2:
         return None
-    terms = log_distances(s.values, 6, d)
-    mean = float(terms.mean())
-    deviation = 0.5907 * math.sqrt(float(terms @ terms) / (v - 1) - mean**2)
+    total, squares = log_distances(s.values, n, 6, d)
+    mean = total / v
+    deviation = 0.5907 * math.sqrt(squares / (v - 1) - mean**2)
     x = mean - Z * deviation / math.sqrt(v)
-    del terms
 
-    # G is a polynomial in 1 − z. With its coefficients in a square, evaluating it takes
-    # two short vectors of powers, where the plain sum takes n powers.
-    side = math.isqrt(n) + 1
-    u = np.arange(1, side * side + 1, dtype=np.float64)
-    linear = np.log2(u)
-    square = np.subtract(n, np.clip(u, d, n, out=u), out=u)
-    square *= linear
-    linear[:d] = linear[n:] = 0
+    # G is a polynomial in 1 − z. With the coefficients lg u in a square, evaluating it takes
+    # two short vectors of powers, where the plain sum takes n powers. Most data needs only
+    # the first rows, so they are filled on demand.
+    side, filled = math.isqrt(n) + 1, 0
+    logs, steps = np.zeros(side * side), np.arange(side)
+    early = np.arange(1, d + 1)
 
     def g(z: float) -> float:
+        nonlocal filled
         if not 0 < z < 1:
             return 0.0
-        exponents = math.log1p(-z) * np.arange(side)
-        across, down = (np.exp(e[e > -60]) for e in (exponents, exponents * side))
-        first, second = (
-            down @ (c.reshape(side, side)[: len(down), : len(across)] @ across)
-            for c in (linear, square)
-        )
-        return float(z * first + z * z * second) / v
+        decay = math.log1p(-z)
+        across, down = (np.exp(e[e > -60]) for e in (decay * steps, decay * side * steps))
+        for start, stop in spans(max(filled, d), min(n, len(down) * side)):
+            logs[start:stop], filled = np.log2(np.arange(start, stop) + 1), stop
+        square = logs.reshape(side, side)[: len(down), : len(across)]
+        by_row, by_column = square @ across, square @ (across * steps[: len(across)])
+        # Term u has the weight z + z²(n − u), or z²(n − d) among the first d.
+        remaining = down @ (by_row * (n - 1 - side * steps[: len(down)]) - by_column)
+        remaining += v * (np.log2(early) @ np.exp(decay * (early - 1)))
+        return float(z * (down @ by_row) + z * z * remaining) / v
 
     def too_low(p: float) -> bool:
         return g(p) + 63 * g((1 - p) / 63) > x

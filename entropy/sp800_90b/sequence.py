@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from entropy._bits import Bytes, count_values
+from entropy._bits import Bytes, count_values, pack
 
 Z = 2.5758293035489008  # The 99.5% point of the normal distribution.
 
@@ -16,24 +16,25 @@ Z = 2.5758293035489008  # The 99.5% point of the normal distribution.
 class Symbols:
     """A sequence over the alphabet 0..k − 1."""
 
-    values: Bytes
+    values: Bytes  # One symbol to a byte, or eight if k is 2.
     k: int
+    length: int
 
     @classmethod
     def literal(cls, data: bytes) -> Self:
         """One symbol per byte, numbered in order among the values that occur."""
-        values = np.frombuffer(data, np.uint8)
-        seen = count_values(values, 256) > 0
-        return cls((np.cumsum(seen) - 1).astype(np.uint8)[values], int(seen.sum()))
+        seen = count_values(np.frombuffer(data, np.uint8), 256) > 0
+        ranks = data.translate((np.cumsum(seen) - 1).astype(np.uint8).tobytes())
+        values, k = np.frombuffer(bytearray(ranks), np.uint8), int(seen.sum())
+        return cls(np.packbits(values) if k == 2 else values, k, len(data))
 
     @classmethod
     def bitstring(cls, data: bytes, width: int = 8) -> Self:
         """The low `width` bits of each byte, most significant first."""
-        bits = np.unpackbits(np.frombuffer(data, np.uint8))
-        return cls(bits.reshape(-1, 8)[:, 8 - width :].ravel(), 2)
+        return cls(pack(data, width).copy(), 2, len(data) * width)
 
     def __len__(self) -> int:
-        return len(self.values)
+        return self.length
 
     @property
     def bits(self) -> int:

@@ -1,16 +1,16 @@
 """Predictors that look at recent symbols: sections 6.3.7 and 6.3.8."""
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from entropy._bits import Bytes
-from entropy.sp800_90b._jit import Kernel
-from entropy.sp800_90b.scoreboard import Flags, Scoreboard, record, score_sheet
+from entropy._bits import Bytes, spans
+from entropy._jit import Kernel
+from entropy.sp800_90b.scoreboard import ONES, ROUNDS, Flags, Scoreboard, record, score_sheet
 from entropy.sp800_90b.sequence import Estimate, Symbols
 
 _WINDOWS = (63, 255, 1023, 4095)
 _LAGS = 128
-_ROUNDS = 1 << 18  # Played at a time; whole laps of the scoreboard.
 
 
 def multi_mcw(s: Symbols) -> Estimate | None:
@@ -19,25 +19,32 @@ def multi_mcw(s: Symbols) -> Estimate | None:
         return None
     values, hits = s.values, score_sheet(len(_WINDOWS), len(s))
     for row, window in zip(hits, _WINDOWS, strict=True):
-        right = np.zeros(len(s), np.bool_)
         if s.k == 2:
-            _majority_hits.for_bits(s.bits)(values, window, right)
+            _majority_hits.for_bits(s.bits)(values, window, row)
         else:
+            right = np.zeros(len(s), np.bool_)
             _window_hits.for_bits(s.bits)(values, window, np.zeros(s.k, np.int64), right)
-        record(row, right)
+            record(row, right)
     board = Scoreboard(s, len(_WINDOWS))
     board.play(hits)
     return board.estimate(len(s) - _WINDOWS[0])
 
 
 @Kernel
-def _majority_hits(bits: Bytes, window: int, right: Flags) -> None:
-    ones = 0
-    for i in range(len(bits)):
-        if i >= window:
-            right[i] = (2 * ones > window) == bits[i]  # An odd number of bits has no tie.
-            ones -= bits[i - window]
-        ones += bits[i]
+def _majority_hits(packed: Bytes, window: int, hits: Bytes) -> None:
+    """A window is one bit short of `size` bytes. An odd number of bits has no tie."""
+    size, ones = (window + 1) >> 3, 0
+    for i in range(size):
+        ones += ONES[packed[i]]
+    last = packed[size - 1] & 1
+    hits[size - 1] = 1 if (2 * (ones - last) > window) == last else 0
+    for i in range(size, len(packed)):
+        entering, leaving, guesses = packed[i], packed[i - size], 0
+        for bit in range(7, -1, -1):
+            ones -= (leaving >> bit) & 1
+            guesses += guesses + (2 * ones > window)
+            ones += (entering >> bit) & 1
+        hits[i] = guesses ^ entering ^ 255
 
 
 @Kernel
@@ -63,15 +70,34 @@ def lag(s: Symbols) -> Estimate | None:
     """Section 6.3.8: guess the symbol a fixed distance back."""
     if len(s) < 3:
         return None
-    values, lags = s.values, range(1, min(_LAGS, len(s) - 1) + 1)
-    board = Scoreboard(s, len(lags))
-    for start in range(0, len(s), _ROUNDS):
-        stop = min(start + _ROUNDS, len(s))
-        right, hits = np.zeros(stop - start, np.bool_), score_sheet(len(lags), stop - start)
-        for row, d in zip(hits, lags, strict=True):
-            first = max(start, d)
-            right[: first - start] = False
-            np.equal(values[first:stop], values[first - d : stop - d], out=right[first - start :])
-            record(row, right)
-        board.play(hits)
+    lags = min(_LAGS, len(s) - 1)
+    board = Scoreboard(s, lags)
+    for start, stop in spans(0, len(s), ROUNDS):
+        hits = score_sheet(_LAGS, stop - start)
+        (_lag_bits if s.k == 2 else _lag_symbols)(s.values, start, stop, hits)
+        if start == 0:  # Lag d makes no guess in the first d rounds.
+            hits[:, : _LAGS // 8] &= np.packbits(~np.tri(_LAGS, dtype=np.bool_), axis=1)
+        board.play(hits[:lags])
     return board.estimate(len(s) - 1)
+
+
+def _lag_symbols(values: Bytes, start: int, stop: int, hits: Bytes) -> None:
+    recent = _with_past(values, start, stop, _LAGS)
+    for d, row in enumerate(hits, 1):
+        record(row, recent[_LAGS:] == recent[_LAGS - d : -d])
+
+
+def _lag_bits(packed: Bytes, start: int, stop: int, hits: Bytes) -> None:
+    past = _LAGS // 8
+    recent = _with_past(packed, start // 8, -(-stop // 8), past)
+    opposite = ~recent[past:]
+    for shift in range(1, 9):
+        moved = (recent[:-1].astype(np.uint16) << 8 | recent[1:]) >> shift
+        # Row j of `earlier` is j whole bytes further back.
+        earlier = sliding_window_view(moved.astype(np.uint8), len(opposite))[::-1]
+        np.bitwise_xor(earlier, opposite, out=hits[shift - 1 :: 8, : len(opposite)])
+
+
+def _with_past(values: Bytes, start: int, stop: int, past: int) -> Bytes:
+    """Return a range and the `past` elements before it, which are zeros at the start."""
+    return values[start - past : stop] if start else np.pad(values[:stop], (past, 0))

@@ -10,9 +10,9 @@ Failures are too rare to show a bound that is slightly wrong, so it also names t
 import argparse
 from collections import Counter
 
+from entropy import _jit
 from entropy.report import score
 from entropy.sample import Sample
-from entropy.sp800_90b import _jit
 from tests.entropy.support import seeded
 
 LEVELS = (0.01, 0.001)

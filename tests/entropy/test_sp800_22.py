@@ -54,14 +54,14 @@ def test_every_test_can_fail():
 @pytest.mark.parametrize("size", [125, 127, 128, 1009, 1125, 4096])
 def test_spectral_count_equals_that_of_one_long_transform(size):
     for data in (seeded(size), b"\xff" * 30 + seeded(size - 30), b"\x55" * 30 + seeded(size - 30)):
-        bits = Stream(data).bits
+        bits = Stream(data).bits(0, 8 * size)
         peaks = np.abs(np.fft.rfft(bits * 2.0 - 1))[: len(bits) // 2]
         power = 2.995732274 * len(bits)
         assert algebra._count_low_peaks(bits, power) == np.count_nonzero(peaks**2 < power)
 
 
 def test_spectral_says_when_it_leaves_out_an_awkward_tail():
-    assert sp800_22.run_test("Spectral", Stream(seeded(250_007))).detail == "first 2,000,000 bits"
+    assert sp800_22.run_test("Spectral", Stream(seeded(250_007))).parameters == {"n": 2_000_000}
 
 
 @given(st.integers(1, 40), st.integers(1, 40))

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from entropy import sp800_90b
-from entropy.sp800_90b import Symbols, _jit, assess
+from entropy import _jit, sp800_90b
+from entropy.sp800_90b import Symbols, assess
 from entropy.sp800_90b.sequence import upper_bound
 from tests.entropy import plain_90b
 from tests.entropy.support import seeded

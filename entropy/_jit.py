@@ -43,8 +43,12 @@ class Kernel(Generic[P, R]):
     def _compile(self) -> Callable[P, R]:
         import numba
 
-        compiled: Any = numba.njit(nogil=True)(self._function)
-        # Numba refuses to cache when neither the package nor the home is writable.
-        with contextlib.suppress(RuntimeError):
+        # Kernels allocate nothing, so they need no reference counting.
+        compiled: Any = numba.njit(nogil=True, _nrt=False)(self._function)
+        # Numba refuses to cache when neither the package nor the home is writable. Before it
+        # reads its cache it loads its whole compiler and SciPy, which takes a third of the
+        # time of a 1 MB report. Kernels need neither, so go round that while Numba allows it.
+        with contextlib.suppress(RuntimeError, AttributeError):
             compiled.enable_caching()
+            compiled._cache.load_overload = compiled._cache._load_overload
         return cast("Callable[P, R]", compiled)
