@@ -37,7 +37,7 @@ def count_ones(packed: Bytes) -> int:
 
 def count_changes(packed: Bytes, length: int) -> int:
     """Count the bits that differ from the one before. Bits past `length` must be 0."""
-    differ = packed ^ (packed >> 1)
+    differ: NDArray[Any] = packed ^ (packed >> 1)
     differ[1:] ^= packed[:-1] << 7
     differ[0] &= 0x7F
     differ[-1] &= 0xFF << -length % 8 & 0xFF
@@ -83,7 +83,7 @@ def log_distances(packed: Bytes, count: int, width: int, training: int) -> tuple
     last = np.zeros(1 << width, np.int64)
     total = squares = 0.0
     for start, stop in spans(0, count):
-        blocks = np.zeros(stop - start, np.uint8 if width <= 8 else np.uint16)
+        blocks: NDArray[Any] = np.zeros(stop - start, np.uint8 if width <= 8 else np.uint16)
         for column in rows(unpack(packed, start * width, stop * width), width).T:
             blocks += blocks + column
         order = np.argsort(blocks, kind="stable")

@@ -44,7 +44,8 @@ class Kernel(Generic[P, R]):
         import numba
 
         # Kernels allocate nothing, so they need no reference counting.
-        compiled: Any = numba.njit(nogil=True, _nrt=False)(self._function)
+        options: dict[str, Any] = {"nogil": True, "_nrt": False}
+        compiled: Any = numba.njit(**options)(self._function)
         # Numba refuses to cache when neither the package nor the home is writable. Before it
         # reads its cache it loads its whole compiler and SciPy, which takes a third of the
         # time of a 1 MB report. Kernels need neither, so go round that while Numba allows it.

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from entropy import tails
+from entropy.store import Data, pieces
 from entropy.verdict import BYTES_TO_PASS, Check
 
 _CHUNK = 6 << 16  # Whole Monte Carlo points, and small enough to stay in cache.
@@ -24,12 +25,11 @@ class Figures:
     serial_correlation: float | None
 
 
-def histogram(data: bytes) -> NDArray[np.int64]:
+def histogram(data: Data) -> NDArray[np.int64]:
     """Count each byte value."""
-    values = np.frombuffer(data, np.uint8)
     counts = np.zeros(256, np.int64)
-    for start in range(0, len(data), _CHUNK):
-        counts += np.bincount(values[start : start + _CHUNK], minlength=256)
+    for piece in pieces(data, _CHUNK):
+        counts += np.bincount(np.frombuffer(piece, np.uint8), minlength=256)
     return counts
 
 
@@ -50,16 +50,15 @@ def ideal_shannon(size: int) -> float:
     return float(256 * np.average(terms, weights=weights))
 
 
-def figures(data: bytes) -> Figures:
+def figures(data: Data) -> Figures:
     """Return `ent`'s figures for at least one byte."""
     if not data:
         raise ValueError("cannot score empty data")
     size, counts, levels = len(data), histogram(data), np.arange(256)
     total, squares = int(counts @ levels), int(counts @ levels**2)
-    values = np.frombuffer(data, np.uint8)
-    products, inside = data[-1] * data[0], 0
+    products, inside = data[-1:][0] * data[:1][0], 0
     for start in range(0, size, _CHUNK):
-        chunk = values[start : start + _CHUNK + 1].astype(np.int64)
+        chunk = np.frombuffer(data[start : start + _CHUNK + 1], np.uint8).astype(np.int64)
         products += int(chunk[:-1] @ chunk[1:])
         points = chunk[: len(chunk) // 6 * 6].reshape(-1, 2, 3) @ (1 << 16, 1 << 8, 1)
         inside += int(np.count_nonzero(points[:, 0] ** 2 + points[:, 1] ** 2 <= (2**24 - 1) ** 2))

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The entropy tests compare their figures with those of the real `ent`.
+# The entropy tests compare their figures with those of the real `ent`, and read real OpenSSH keys.
 set -euo pipefail
-command -v ent >/dev/null ||
-    apt-get -o DPkg::Lock::Timeout=600 install -y --no-install-recommends ent
+{ command -v ent && command -v ssh-keygen; } >/dev/null ||
+    apt-get -o DPkg::Lock::Timeout=600 install -y --no-install-recommends ent openssh-client

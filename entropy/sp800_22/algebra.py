@@ -91,11 +91,12 @@ def berlekamp_massey(blocks: Bytes) -> NDArray[np.int16]:
     for bit in range(8):
         sliced += sliced + padded[:, 7 - bit]
     complexity = np.zeros((len(sliced), 8, _LANES), np.int16)
+    wrong, grows = np.zeros((2, _LANES), np.uint8)
     for sequence, found in zip(sliced, complexity, strict=True):
         connection, earlier = np.zeros((2, length + 2, _LANES), np.uint8)
         connection[0] = earlier[length] = 255
         _berlekamp_massey.for_bits(padded.size)(
-            sequence.T.copy(), connection, earlier, *np.zeros((2, _LANES), np.uint8), found
+            sequence.T.copy(), connection, earlier, wrong, grows, found
         )
     return complexity.ravel()[:count]
 

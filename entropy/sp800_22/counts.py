@@ -29,7 +29,9 @@ def block_frequency(stream: Stream) -> Finding:
     statistic = float(((ones - 64) ** 2).sum() / 32)
     # A sum of ±1 has no even moment above the normal's, so the χ² bound is rigorous here.
     chance = tails.high_chi_square_bound(statistic, len(ones))
-    return Finding([tails.chi_square(statistic, len(ones))], chance, parameters={"M": 128, "N": len(ones)})
+    return Finding(
+        [tails.chi_square(statistic, len(ones))], chance, parameters={"M": 128, "N": len(ones)}
+    )
 
 
 def runs(stream: Stream) -> Finding:

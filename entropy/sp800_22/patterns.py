@@ -41,7 +41,9 @@ def non_overlapping_templates(stream: Stream) -> Finding:
     in_block = matches.size * min(tails.poisson_bound(count, mean) for count in extremes)
     in_all = tails.any_of(tails.poisson_bound(int(c), 8 * mean) for c in matches.sum(axis=0))
     p_values = [tails.chi_square(float(statistic), 8) for statistic in statistics]
-    return Finding(p_values, tails.any_of([in_block, in_all]), parameters={"m": 9, "M": length, "N": 8})
+    return Finding(
+        p_values, tails.any_of([in_block, in_all]), parameters={"m": 9, "M": length, "N": 8}
+    )
 
 
 def _nine_bit_words(stream: Stream, start: int, stop: int) -> NDArray[np.int64]:

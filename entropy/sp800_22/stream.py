@@ -8,7 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from entropy import tails
-from entropy._bits import CHUNK, Bytes, count_ones, count_values, rows, spans, unpack, words_at_each_byte
+from entropy._bits import (
+    CHUNK,
+    Bytes,
+    count_ones,
+    count_values,
+    rows,
+    spans,
+    unpack,
+    words_at_each_byte,
+)
 
 NEAR = 9  # The farthest state from zero that an excursion test looks at.
 _STEPS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1).view(np.int8) * 2 - 1
@@ -99,8 +108,12 @@ def fit_p_value(counts: Sequence[int], shares: Sequence[float]) -> float:
     return tails.chi_square(sum(terms), len(counts) - 1)
 
 
-def fit(counts: Sequence[int], reference: Sequence[float], exact: Sequence[float], **parameters: int) -> Finding:
+def fit(
+    counts: Sequence[int], reference: Sequence[float], exact: Sequence[float], **parameters: int
+) -> Finding:
     """Fit classes to the reference's probabilities, and bound each count under the exact ones."""
     total = sum(counts)
     bounds = (tails.binomial_bound(c, total, s) for c, s in zip(counts, exact, strict=True))
-    return Finding([fit_p_value(counts, reference)], tails.any_of(bounds), parameters=parameters | {"N": total})
+    return Finding(
+        [fit_p_value(counts, reference)], tails.any_of(bounds), parameters=parameters | {"N": total}
+    )

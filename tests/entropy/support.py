@@ -31,6 +31,6 @@ def named(checks, name):
     return check
 
 
-def entropy_report(*args, stdin=b"", **options):
-    command = [Path(sys.executable).with_name("entropy"), "report", *map(str, args)]
-    return subprocess.run(command, input=stdin, capture_output=True, check=False, **options)
+def entropy_report(*args, command="report", stdin=b"", **options):
+    words = [Path(sys.executable).with_name("entropy"), command, *map(str, args)]
+    return subprocess.run(words, input=stdin, capture_output=True, check=False, **options)

@@ -4,10 +4,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from entropy import keyset, report, tails
+from entropy import keyset, tails
+from entropy.decode import decode
 from entropy.report import score
 from entropy.sample import Sample
-from entropy.verdict import FALSE_FAILURE_BUDGET, Check, judge
+from entropy.verdict import FALSE_FAILURE_BUDGET, Check, Place, judge
 from tests.entropy import false_failures
 from tests.entropy.support import named, seeded, seeded_keys
 
@@ -64,7 +65,7 @@ def test_one_duplicate_among_long_keys_fails():
 
 
 def test_duplicates_that_chance_explains_do_not_fail():
-    found, checks = keyset.examine(seeded(40_000), 2)
+    found, checks = keyset.examine(Sample(seeded(40_000), key_sizes=2))
     assert found.duplicates == pytest.approx(found.expected_duplicates, rel=0.1)
     assert named(checks, "Duplicate keys").chance > 0.01
 
@@ -72,7 +73,7 @@ def test_duplicates_that_chance_explains_do_not_fail():
 def test_keys_that_only_share_a_start_are_not_duplicates():
     keys = [bytes(8) + key for key in seeded_keys(50, 8)] + [bytes(16), bytes(15), bytes(15)]
     sample = Sample.of_keys(keys)
-    assert keyset.examine(sample.data, sample.key_sizes)[0].duplicates == 1
+    assert keyset.examine(sample)[0].duplicates == 1
 
 
 def test_one_stuck_bit_fails_and_is_located():
@@ -82,9 +83,36 @@ def test_one_stuck_bit_fails_and_is_located():
     assert "bit 74," in named(found.checks["keys"], "Bit positions").detail
 
 
-def test_past_the_limit_the_suites_see_the_start_and_the_key_tests_see_all(monkeypatch):
-    monkeypatch.setattr(report, "NIST_BYTES", 6400)
-    keys = seeded_keys(400)
-    found = score(Sample.of_keys([*keys, keys[-1]])).to_json()
-    assert (found["bytes"], found["failed"]) == (12_832, ["Duplicate keys"])
-    assert "only the first 6,400 bytes" in found["notes"][-1]
+def test_a_repeat_and_a_duplicate_have_their_places():
+    data = bytearray(seeded(20_000))
+    data[15_000:15_100] = data[3000:3100]
+    repeat = named(score(data).checks["SP 800-90B"], "Longest repeat")
+    assert (repeat.detail, repeat.places) == ("100 bytes", (Place(3000), Place(15_000)))
+
+    keys = seeded_keys(100)
+    keys[66] = keys[40]
+    content = "# keys\n" + "".join(key.hex() + "\n" for key in keys)
+    duplicate = named(score(decode(content.encode())).checks["keys"], "Duplicate keys")
+    assert duplicate.places == (Place(1280, key=41, line=42), Place(2112, key=67, line=68))
+
+
+@pytest.mark.parametrize("suffix_bits", [10 << 20, 50_000])
+def test_a_repeat_that_is_shifted_by_some_bits_fails(suffix_bits, monkeypatch):
+    monkeypatch.setattr("entropy.sp800_90b.repeats.SUFFIX_BITS", suffix_bits)
+    data = bytearray(seeded(20_000))
+    data[15_000:15_021] = (int.from_bytes(data[3000:3020]) << 3).to_bytes(21)
+    found = score(data)
+    assert found.to_json()["failed"] == ["Longest repeat"]
+    assert [at.offset for at in found.checks["SP 800-90B"][0].places] == [
+        pytest.approx(3000, abs=1),
+        pytest.approx(15_000, abs=1),
+    ]
+
+
+def test_a_short_stretch_with_a_stuck_bit_fails_and_is_located():
+    data = bytearray(seeded(200_000))
+    data[150_000:150_260] = bytes(byte & 0x7F for byte in data[150_000:150_260])
+    found = score(data)
+    assert found.to_json()["failed"] == ["Local bias"]
+    assert "bit 0x80" in found.checks["blocks"][0].detail
+    assert 150_000 <= found.checks["blocks"][0].places[0].offset < 150_260

@@ -157,6 +157,6 @@ def test_a_past_finding_is_refused(target, subtests):
                 assert not cases[name].accepts(change(cases[name].seeds[0]))
 
 
-def test_a_key_that_openssl_cannot_load_is_scored_with_its_framing():
+def test_a_key_that_openssl_cannot_load_is_refused():
     with Lab() as lab:
-        assert targets.load("entropy-containers")(lab)["private"].accepts(SHORT_ED448_KEY)
+        assert not targets.load("entropy-containers")(lab)["private"].accepts(SHORT_ED448_KEY)

@@ -1,18 +1,10 @@
-"""Tables and a progress bar for the terminal."""
+"""A progress bar for the terminal."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from entropy.report import Progress
-from entropy.verdict import CAVEAT
-from ska_kit.document import Section
-
-
-def show(sections: Iterable[Section]) -> None:
-    from ska_kit import terminal
-
-    terminal.show(sections, CAVEAT)
 
 
 @contextmanager
