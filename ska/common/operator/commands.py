@@ -230,7 +230,7 @@ class News:
     def __init__(self, desk: Desk, device: str | None) -> None:
         self._desk, self._device = desk, device
         self._started = desk.ask(admin.Survey(), admin.Standing).now
-        # On PostgreSQL, an event may commit after one with a higher id. So each read looks back.
+        # On PostgreSQL, an event may commit after one with a higher id, so gaps are read again.
         self._cursors = deque([max((at for at, _ in _events(desk, 0, 1, None)), default=0)], 15)
         self._seen: set[int] = set()
 
@@ -249,7 +249,11 @@ class News:
                 self._seen.add(at)
                 yield event
         self._cursors.append(latest)
-        self._seen = {at for at in self._seen if at > self._cursors[0]}
+        settled = self._cursors[0]
+        while settled + 1 in self._seen:
+            settled += 1
+        self._cursors = deque((max(each, settled) for each in self._cursors), self._cursors.maxlen)
+        self._seen = {at for at in self._seen if at > settled}
 
 
 def _events(

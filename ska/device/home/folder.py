@@ -101,6 +101,10 @@ def _checked(name: str, data: Json) -> Json:
 class Files(Locked):
     """The state of a home, under its lock. A change that a crash cut short is finished first."""
 
+    def __init__(self, path: str, patience: float, decoded: dict[bytes, State]) -> None:
+        super().__init__(path, patience)
+        self._decoded = decoded
+
     def __enter__(self) -> "Files":
         try:
             if self.has(_JOURNAL):
@@ -192,7 +196,14 @@ class Files(Locked):
         return None
 
     def find_state(self) -> State | None:
-        return self.load(DEVICE, partial(from_json, State))
+        """Every key needs it and it seldom changes, so the same bytes are not decoded twice."""
+        with suppress(StorageError):
+            if (raw := self.read(DEVICE)) and (last := self._decoded.get(raw)):
+                return last
+        self._decoded.clear()
+        if state := self.load(DEVICE, partial(from_json, State)):
+            self._decoded[self.read(DEVICE) or b""] = state
+        return state
 
     def state(self) -> State:
         if not (state := self.find_state()) or not state.chain:
@@ -219,12 +230,13 @@ class Home:
     ) -> None:
         self.path = os.path.abspath(path)
         self.clock = clock
+        self._decoded: dict[bytes, State] = {}
         self._patience = min(max(patience, _LEAST_PATIENCE), LOCK_SECONDS)
         self.state = os.path.join(self.path, "state")
         self.credential = os.path.join(self.state, CREDENTIAL)
 
     def files(self) -> Files:
-        return Files(self.state, self._patience)
+        return Files(self.state, self._patience, self._decoded)
 
     def calling(self, patience: float) -> Locked:
         return Locked(self.path, patience)

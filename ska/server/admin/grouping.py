@@ -3,10 +3,10 @@
 from ska.common.operator.desk import NotDone
 from ska.errors import InputError
 from ska.protocol import admin
-from ska.server.admin.invites import MAX_GROUPS
 from ska.server.admin.rights import Actor
 from ska.server.store import notices
 from ska.server.store.decisions import HALTED
+from ska.server.store.groups import MAX_GROUPS
 from ska.server.store.records import Records
 from ska.server.store.rows import RuleRow
 

@@ -20,11 +20,11 @@ from ska.server.directory import Directory, open_ca
 from ska.server.store.cards import signer_of
 from ska.server.store.decisions import HALTED
 from ska.server.store.devices import DeviceKeys
+from ska.server.store.groups import MAX_GROUPS
 from ska.server.store.records import Records
 from ska.server.store.rows import INVITED, DeviceRow
 
 DEFAULT_GROUP = "default"
-MAX_GROUPS = 256
 _MAX_LIFETIME = 3650 * 86_400
 
 

@@ -2,7 +2,7 @@
 
 from ska.errors import Malformed
 from ska.protocol import admin
-from ska.server.admin import grouping, invites, listing, revoking, signing
+from ska.server.admin import grouping, listing, revoking, signing
 from ska.server.admin.confirming import Confirmation
 from ska.server.admin.rights import Actor
 from ska.server.directory import Directory
@@ -13,6 +13,8 @@ def read(directory: Directory, actor: Actor, request: object) -> object:
     """Answer a request that changes no record, in no transaction."""
     actor.check(request)
     if isinstance(request, admin.Prepare):
+        from ska.server.admin import invites  # Slow to import, for its certificates and KEMs.
+
         return invites.prepare(directory, actor, request)
     now = directory.now()
     with directory.store.reading() as records:
@@ -48,6 +50,8 @@ def change(records: Records, directory: Directory, actor: Actor, request: object
     now = directory.now()
     match request:
         case admin.Record():
+            from ska.server.admin import invites
+
             changed = invites.record(records, directory, actor, request)
         case admin.Revoke():
             changed = revoking.revoke(records, actor, request, now)

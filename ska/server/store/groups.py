@@ -7,6 +7,9 @@ from ska.server.store import tables
 from ska.server.store.rows import REVOKED, RuleRow
 from ska.server.store.tables import RULES, Rows, Session
 
+MAX_GROUPS = 256
+"""For each device."""
+
 
 class Permission(NamedTuple):
     allowed: bool
