@@ -26,6 +26,7 @@ EXPERIMENTS = {
     "entropy": ("bench.agreement.material", "score the Shannon entropy of the key material"),
     "eavesdropper": ("bench.agreement.eavesdropper", "tell enrolments apart by their traffic"),
     "tls": ("bench.tls.command", "weigh SKA against post-quantum TLS 1.3"),
+    "traffic": ("bench.traffic.command", "count what SKA sends to its key server"),
     "primitives": ("bench.primitives", "time KEMs and signatures"),
     "agent": ("bench.agent", "time key delivery through the agent"),
     "peers": ("bench.baselines.command", "measure other systems beside SKA"),

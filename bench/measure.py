@@ -65,11 +65,6 @@ def main(command: str, parser: Parser, words: list[str]) -> None:
         words = ["--file", *words]
     common = Parser(prog=parser.prog, add_help=False, allow_abbrev=False)
     add_options(common)
-    if _unmoved(command):
-        for action in list(common._actions):
-            if action.dest in ("preset", "quick", "dry_run"):
-                del common._option_string_actions[action.option_strings[0]]
-        common.set_defaults(replicates=1)
     args, overrides = common.parse_known_args(words)
 
     if args.resume:
@@ -97,12 +92,6 @@ def main(command: str, parser: Parser, words: list[str]) -> None:
             results = Results.load(results.path)
             _show(results, args.json)
     _judge(results)
-
-
-def _unmoved(command: str) -> bool:
-    """Whether the experiment still runs its own loop, and so cannot share out its runs."""
-    run = experiments.module(command).run if command in EXPERIMENTS else None
-    return bool(run and "results" in run.__annotations__)
 
 
 def _help(command: str, parser: Parser) -> None:

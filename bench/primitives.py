@@ -1,14 +1,17 @@
 """`bench primitives`: the speed and sizes of KEMs and signatures, one operation at a time."""
 
 import argparse
+import itertools
+import math
 import os
 import re
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes
@@ -26,18 +29,21 @@ from cryptography.hazmat.primitives.asymmetric import (
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 from cryptography.hazmat.primitives.serialization import PublicFormat as Format
 
-from bench import options, progress, stats, view
+from bench import options, plots, progress, stats, view
 from bench.errors import UsageError
-from bench.results import Cell, Results
+from bench.results import Cell
+from bench.session import Session
+from bench.tls.stand_ins import STAND_IN_GROUPS, STAND_IN_SIGNATURES
 from ska import liboqs
 from ska.errors import SkaError
+from ska_kit import figures
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 OPERATIONS = {"kem": ("keygen", "encapsulate", "decapsulate"), "sig": ("keygen", "sign", "verify")}
 # Without --runs, an operation repeats until it has had its time, within these bounds.
-BUDGET_SECONDS, MIN_RUNS, MAX_RUNS = 0.1, 3, 200
+USUAL_SECONDS, MIN_RUNS, MAX_RUNS = 0.1, 3, 200
 MESSAGE_BYTES = 64
 
 
@@ -192,60 +198,89 @@ def _from_liboqs(oqs: ModuleType) -> Iterator[Algorithm]:
         )
 
 
+class Effort(NamedTuple):
+    """How much this process times each operation."""
+
+    least: int
+    most: int
+    seconds: float
+    """After the least number of samples, it stops once this long has passed."""
+    sample_seconds: float = 0
+    """A sample is the mean of the calls that fill this long, and of at least one."""
+
+    @classmethod
+    def of(cls, args: argparse.Namespace, session: Session) -> Self:
+        if args.runs:
+            runs = len(session.share(args.runs))
+            return cls(runs, runs, 0, (args.seconds or 0) / args.runs)
+        seconds = (args.seconds or USUAL_SECONDS) / args.replicates
+        least, most = (math.ceil(runs / args.replicates) for runs in (MIN_RUNS, MAX_RUNS))
+        return cls(least, most, seconds, seconds / most if args.seconds else 0)
+
+
 def _repeat(
-    cell: Cell, runs: int | None, operation: Callable[..., Any], inputs: Callable[[int], Any]
+    samples: list[float], effort: Effort, operation: Callable[..., Any], inputs: Iterator[Any]
 ) -> Iterator[tuple[Any, Any]]:
-    """Time `operation(*inputs(run))` into `cell`, and yield each run's inputs and output."""
-    deadline = time.perf_counter() + BUDGET_SECONDS
-    # Run -1 warms up.
-    for index in range(-1, runs or MAX_RUNS):
-        if not runs and index >= MIN_RUNS and time.perf_counter() > deadline:
-            return
-        arguments = inputs(index)
-        start = time.perf_counter()
-        output = operation(*arguments)
-        elapsed = time.perf_counter() - start
-        if index >= 0:
-            cell.add(elapsed * 1000)
-        yield arguments, output
+    """Time `operation` on `inputs` into `samples`, and yield each call's inputs and output."""
+    # The first call warms up.
+    yield (arguments := next(inputs)), operation(*arguments)
+    total = 0.0
+    while len(samples) < (effort.most if total < effort.seconds else effort.least):
+        calls, elapsed = 0, 0.0
+        while not calls or elapsed < effort.sample_seconds:
+            arguments = next(inputs)
+            start = time.perf_counter()
+            output = operation(*arguments)
+            calls, elapsed = calls + 1, elapsed + time.perf_counter() - start
+            yield arguments, output
+        samples.append(1000 * elapsed / calls)
+        total += elapsed
 
 
-def measure(algorithm: Algorithm, runs: int | None, results: Results) -> list[Cell]:
-    """Time the three operations. A wrong secret or a refused signature is a failure."""
+def open_cells(algorithm: Algorithm, session: Session) -> list[Cell]:
     identity = {"library": algorithm.library, "kind": algorithm.kind, "algorithm": algorithm.name}
-    cells = [
-        results.cell("primitives", **identity, operation=operation)
+    return [
+        session.cell("primitives", **identity, operation=operation)
         for operation in OPERATIONS[algorithm.kind]
     ]
-    current = cells[0]
+
+
+def measure(algorithm: Algorithm, effort: Effort, cells: Sequence[Cell]) -> None:
+    """Time the three operations. A wrong secret or a refused signature is a failure."""
+    done: list[list[float]] = []
+
+    def repeated(operation: Callable[..., Any], inputs: Iterator[Any]) -> Iterator[tuple[Any, Any]]:
+        samples: list[float] = []
+        yield from _repeat(samples, effort, operation, inputs)
+        done.append(samples)
+
     try:
-        for _, generated in _repeat(current, runs, algorithm.generate, lambda _: ()):
-            key = generated
-        public, current = algorithm.public(key), cells[1]
-        # Each item is the second operation's output, then what the third needs and should return.
+        ((_, key),) = deque(repeated(algorithm.generate, itertools.repeat(())), 1)
+        public = algorithm.public(key)
+        # What the third operation is given, of which the second's output is one, and must return.
         if algorithm.kind == "kem":
-            made = _repeat(current, runs, algorithm.produce, lambda _: (public,))
-            items = [(sent, (key, sent), secret) for _, (sent, secret) in made]
+            made = deque(repeated(algorithm.produce, itertools.repeat((public,))), MAX_RUNS)
+            items = [((key, sent), secret) for _, (sent, secret) in made]
         else:
-            made = _repeat(
-                current, runs, algorithm.produce, lambda _: (key, os.urandom(MESSAGE_BYTES))
-            )
-            items = [(sent, (public, sent, message), None) for (_, message), sent in made]
-        current = cells[2]
-        checked = _repeat(current, runs, algorithm.consume, lambda run: items[run % len(items)][1])
-        for run, (_, output) in enumerate(checked, -1):
-            if output != items[run % len(items)][2]:
+            messages = ((key, os.urandom(MESSAGE_BYTES)) for _ in itertools.count())
+            made = deque(repeated(algorithm.produce, messages), MAX_RUNS)
+            items = [((public, sent, message), None) for (_, message), sent in made]
+        checked = repeated(algorithm.consume, (given for given, _ in itertools.cycle(items)))
+        for (_, output), (_, expected) in zip(checked, itertools.cycle(items)):
+            if output != expected:
                 raise RuntimeError("the two ends hold different secrets")
     except (InvalidSignature, UnsupportedAlgorithm, RuntimeError) as error:
-        current.samples_ms.clear()
-        current.fail(str(error) or "a good signature was refused")
-        return cells
-    public_bytes, private_bytes = algorithm.key_bytes(key)
-    sent_name = "ciphertext_bytes" if algorithm.kind == "kem" else "signature_bytes"
-    for cell in cells:
-        cell.info |= {"public_key_bytes": public_bytes, "private_key_bytes": private_bytes}
-        cell.info[sent_name] = max(len(sent) for sent, _, _ in items)
-    return cells
+        cells[len(done)].fail(str(error) or "a good signature was refused")
+    else:
+        public_bytes, private_bytes = algorithm.key_bytes(key)
+        sent_name = "ciphertext_bytes" if algorithm.kind == "kem" else "signature_bytes"
+        longest = max(len(given[1]) for given, _ in items)
+        for cell in cells:
+            cell.info |= {"public_key_bytes": public_bytes, "private_key_bytes": private_bytes}
+            cell.info[sent_name] = max(longest, cell.info.get(sent_name, 0))
+    for cell, samples in zip(cells, done, strict=False):
+        for sample in samples:
+            cell.add(sample)
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -255,6 +290,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="LIST",
         help="only algorithms whose name or library contains one of these, such as ml-kem,falcon",
     )
+    parser.add_argument(
+        "--seconds",
+        type=options.number(float, 0.01, 3600),
+        metavar="S",
+        help="time each operation for this long; a sample is then the mean of many calls",
+    )
     options.add_runs(parser, default=None)
 
 
@@ -262,35 +303,51 @@ def _folded(text: str) -> str:
     return re.sub(r"[\W_]", "", text.lower())
 
 
-def _select(known: list[Algorithm], filters: Sequence[str], missing: str | None) -> list[Algorithm]:
-    def matches(word: str, algorithm: Algorithm) -> bool:
-        return _folded(word) in _folded(algorithm.name) or word.lower() == algorithm.library
-
-    for word in filters:
-        if not _folded(word) or not any(matches(word, algorithm) for algorithm in known):
-            usable = ", ".join(dict.fromkeys(algorithm.name for algorithm in known))
-            more = f". There may be more, but {missing}" if missing else ""
-            raise UsageError(f"no algorithm matches {word!r}; use {usable}{more}")
-    return [each for each in known if not filters or any(matches(w, each) for w in filters)]
-
-
-def run(args: argparse.Namespace, results: Results) -> None:
-    known, missing = list(_from_cryptography()), None
+def _known() -> tuple[list[Algorithm], str | None]:
+    """Every algorithm at hand, and why those of liboqs are not, if they are not."""
     try:
-        oqs = liboqs.load()
+        return [*_from_cryptography(), *_from_liboqs(liboqs.load())], None
     except SkaError as error:
-        missing = str(error)
-    else:
-        known += _from_liboqs(oqs)
-        results.machine["versions"]["liboqs"] = oqs.oqs_version()
-    chosen = _select(known, args.filter or [], missing)
+        return list(_from_cryptography()), str(error)
+
+
+def _matches(word: str, algorithm: Algorithm) -> bool:
+    return _folded(word) in _folded(algorithm.name) or word.lower() == algorithm.library
+
+
+def check(sweeps: Sequence[argparse.Namespace]) -> None:
+    known, missing = _known()
+    # Which of these a liboqs has depends on its release, so a study must run without them.
+    optional = [
+        n for each in (STAND_IN_GROUPS | STAND_IN_SIGNATURES).values() for n in each.mechanisms
+    ]
+    for words in (args.filter or [] for args in sweeps):
+        absent = [w for w in words if not (_folded(w) and any(_matches(w, a) for a in known))]
+        for word in absent:
+            if absent == words or not any(_folded(word) in _folded(n) for n in optional):
+                usable = ", ".join(dict.fromkeys(algorithm.name for algorithm in known))
+                more = f". There may be more, but {missing}" if missing else ""
+                raise UsageError(f"no algorithm matches {word!r}; use {usable}{more}")
+            progress.note(f"Not measured: {word}, as no liboqs that has it is installed")
     if missing:
         progress.note(_without_liboqs(missing))
-    for algorithm in progress.track(chosen, "algorithms"):
-        for cell in measure(algorithm, args.runs, results):
-            if missing:
-                cell.info["liboqs_missing"] = missing
-        results.save()
+
+
+def run(args: argparse.Namespace, session: Session) -> None:
+    (known, missing), effort = _known(), Effort.of(args, session)
+    if not missing:
+        session.machine["versions"]["liboqs"] = liboqs.load().oqs_version()
+    # An algorithm takes one turn in each replicate, under its first cell.
+    firsts: list[Cell] = []
+    turns: dict[int, Callable[[], None]] = {}
+    for algorithm in known:
+        if not args.filter or any(_matches(word, algorithm) for word in args.filter):
+            cells = open_cells(algorithm, session)
+            firsts.append(cells[0])
+            turns[id(cells[0])] = partial(measure, algorithm, effort, cells)
+            for cell in cells:
+                cell.info |= {"liboqs_missing": missing} if missing else {}
+    session.measure(firsts, lambda cell: turns[id(cell)](), args.replicates, "algorithms")
 
 
 def _without_liboqs(reason: str) -> str:
@@ -301,24 +358,38 @@ def _microseconds(cell: Cell) -> stats.Estimate:
     return stats.Estimate(*(1000 * value for value in stats.median(cell.samples_ms)))
 
 
-def _draw(rows: dict[str, list[Cell]], sent: str, figure: "Figure") -> None:
-    figure.set_size_inches(11, 1.5 + 0.22 * len(rows))
-    times, sizes = figure.subplots(1, 2, sharey=True)
-    whole = {name: cells for name, cells in rows.items() if cells[0].info.get(sent)}
-    for cells, marker in zip(zip(*whole.values(), strict=True), "os^", strict=False):
-        values = [_microseconds(cell).value for cell in cells]
-        times.plot(values, list(whole), marker, label=cells[0].params["operation"])
-    for name, marker in ("public_key_bytes", "o"), (sent, "s"):
-        label = name.removesuffix("_bytes").replace("_", " ")
-        sizes.plot([c[0].info[name] for c in whole.values()], list(whole), marker, label=label)
-    for axes, unit in (times, "Median (µs)"), (sizes, "Bytes"):
-        axes.set(xscale="log", xlabel=unit, ylim=(len(whole), -1))
-        axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3)
+def _draw_times(rows: dict[str, list[Cell]], figure: "Figure") -> None:
+    series: dict[str, dict[str, stats.Estimate]] = {}
+    for name, cells in rows.items():
+        for cell in cells:
+            series.setdefault(cell.params["operation"], {})[name] = _microseconds(cell)
+    plots.points(figure.add_subplot(), series, "Median time of a call (µs)", log=True)
+    plots.share_legend(figure)
+
+
+def _draw_sizes(rows: dict[str, list[Cell]], sent: str, figure: "Figure") -> None:
+    series = {
+        size.removesuffix("_bytes").replace("_", " "): {
+            name: stats.Estimate(cells[0].info[size])
+            for name, cells in rows.items()
+            if size in cells[0].info
+        }
+        for size in ("public_key_bytes", sent)
+    }
+    plots.points(figure.add_subplot(), series, "Size (bytes)", log=True)
+    plots.share_legend(figure)
 
 
 def sections(cells: Sequence[Cell]) -> list[view.Section]:
+    for family in *OPERATIONS.values(), ("public key", "ciphertext"), ("public key", "signature"):
+        figures.reserve(*family)
+    return list(map(_section, view.group(cells, lambda cell: cell.params.get("sweep")).values()))
+
+
+def _section(cells: Sequence[Cell]) -> view.Section:
+    sweep = cells[0].params.get("sweep")
     section = view.Section(
-        "Primitives",
+        "Primitives" if sweep in (None, "primitives") else f"Primitives: {sweep}",
         "Each operation is timed alone, as one call from Python, after a warm-up. Every "
         "decapsulation must give the encapsulated secret, and every signature must verify. "
         f"Messages have {MESSAGE_BYTES} bytes. Sizes are the largest seen.",
@@ -326,7 +397,9 @@ def sections(cells: Sequence[Cell]) -> list[view.Section]:
     for kind, own in view.group(cells, lambda cell: cell.params["kind"]).items():
         title, sent = ("KEMs", "ciphertext") if kind == "kem" else ("Signatures", "signature")
         sizes = "public_key_bytes", "private_key_bytes", f"{sent}_bytes"
-        rows = view.group(own, lambda cell: "{algorithm} ({library})".format(**cell.params))
+        rows: dict[str, list[Cell]] = view.group(
+            own, lambda cell: view.name("{algorithm} ({library})".format(**cell.params), cell)
+        )
         table = []
         for name, trio in rows.items():
             times = [view.interval(_microseconds(cell)) for cell in trio]
@@ -336,8 +409,10 @@ def sections(cells: Sequence[Cell]) -> list[view.Section]:
         headers = ["Algorithm", *(f"{operation.title()} µs" for operation in OPERATIONS[kind])]
         headers += ["Public key B", "Private key B", f"{sent.title()} B"]
         section.tables.append(view.Table(f"{title}: medians [95% CI] and sizes", headers, table))
-        draw = partial(_draw, rows, sizes[2])
-        section.plots.append(view.Plot(f"primitives-{kind}", f"{title}: time and size.", draw))
+        caption, draw = f"{title}: times, with 95% intervals.", partial(_draw_times, rows)
+        section.plots.append(view.Plot(f"primitives-{kind}", caption, draw))
+        draw = partial(_draw_sizes, rows, sizes[2])
+        section.plots.append(view.Plot(f"primitives-{kind}-sizes", f"{title}: sizes.", draw))
     if reason := cells[0].info.get("liboqs_missing"):
         section.notes.append(_without_liboqs(reason))
-    return [section]
+    return section

@@ -35,10 +35,3 @@ def track(steps: Sequence[T], label: str) -> Iterator[T]:
             if time.monotonic() - drawn > REDRAW_SECONDS:
                 bar.refresh()
                 drawn = time.monotonic()
-
-
-def interleave(contenders: Sequence[T], runs: int, label: str) -> Iterator[T]:
-    """Yield each contender `runs` times, in rotating order, so that drift hits all alike."""
-    count = len(contenders)
-    order = [contenders[(run + turn) % count] for run in range(runs) for turn in range(count)]
-    return track(order, label)

@@ -6,14 +6,13 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-import psutil
-
 from bench import options
 from bench.baselines import parts, scale
 from bench.baselines.race import Race
 from bench.baselines.targets import outcomes
 from bench.baselines.view import sections
-from bench.results import Results
+from bench.results import Cell
+from bench.session import Session
 
 __all__ = ["add_options", "run", "sections"]
 
@@ -21,7 +20,7 @@ __all__ = ["add_options", "run", "sections"]
 PARTS = {
     "enrol": (parts.enrol, 10),
     "users": (parts.users, 5),
-    "keys": (parts.keys, 6),
+    "keys": (parts.keys, 10),
     "entropy": (parts.entropy, 2),
     "scale": (scale.scale, 10),
 }
@@ -56,17 +55,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         )
 
 
-def _file_system(path: Path) -> str:
-    mounts = [m for m in psutil.disk_partitions(all=True) if path.is_relative_to(m.mountpoint)]
-    # Of two mounts on one folder, the later hides the earlier.
-    return max(reversed(mounts), key=lambda m: len(m.mountpoint)).fstype if mounts else "unknown"
-
-
-def _record_ratios(results: Results) -> None:
+def _record_ratios(cells: list[Cell]) -> None:
     """Copy the table into the result file, for scripts."""
-    for cell in results.cells:
+    for cell in cells:
         cell.info.pop("targets", None)
-    for outcome in outcomes(results.cells):
+    for outcome in outcomes(cells):
         if outcome.ours:
             goal, ratio = outcome.goal, outcome.ratio
             outcome.ours.info.setdefault("targets", []).append(
@@ -80,13 +73,15 @@ def _record_ratios(results: Results) -> None:
             )
 
 
-def run(args: argparse.Namespace, results: Results) -> None:
+def run(args: argparse.Namespace, session: Session) -> None:
     for part in PARTS if "all" in args.part else args.part:
-        enter, rounds = PARTS[part]
+        enter, usual = PARTS[part]
+        if not session.share(rounds := args.runs or usual):
+            continue
         with ExitStack() as stack:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
-            race = Race(results, part, stack, scratch)
+            race = Race(session, part, stack, scratch)
             enter(race, args)
-            race.run(args.runs or rounds, {"file_system": _file_system(scratch.resolve())})
-        _record_ratios(results)
-        results.save()
+            race.run(rounds, {"file_system": session.machine["scratch_filesystem"]})
+        _record_ratios([cell for cell in session.cells if cell.experiment == "peers"])
+        session.save()

@@ -16,9 +16,9 @@ from bench.baselines import kerberos, openssl
 from bench.baselines.cosmian import Prototype, cosmian
 from bench.baselines.programs import ProgramError, locate, own_script, require, run
 from bench.baselines.race import Race, timed
+from bench.keys import agree
 from bench.results import Cell
 from bench.tls.contenders import Contender
-from bench.tls.pair import agree
 from bench.tls.rig import Rig
 from ska import Device
 from ska.server.throwaway import throwaway

@@ -9,7 +9,8 @@ from typing import Any
 
 from bench import progress
 from bench.baselines.programs import MissingError, ProgramError
-from bench.results import Cell, Results
+from bench.results import Cell
+from bench.session import Session
 from bench.tls.rig import RunFailed
 from ska import SkaError
 
@@ -45,9 +46,9 @@ class _Entrant:
 class Race:
     """One part of `bench peers`. What `stack` holds lasts until the part has run."""
 
-    def __init__(self, results: Results, part: str, stack: ExitStack, scratch: Path) -> None:
+    def __init__(self, session: Session, part: str, stack: ExitStack, scratch: Path) -> None:
         self.stack, self._scratch = stack, scratch
-        self._results, self._part = results, part
+        self._session, self._part = session, part
         self._entrants: list[_Entrant] = []
         self._missing: dict[str, str] = {}
 
@@ -59,7 +60,7 @@ class Race:
         self, work: str, step: Step, repeats: int = 1, *, warm_up: bool = True, **params: Any
     ) -> None:
         """Enter `step`, to run `repeats` times in each round."""
-        cell = self._results.cell("peers", part=self._part, work=work, **params)
+        cell = self._session.cell("peers", part=self._part, work=work, **params)
         self._entrants.append(_Entrant(cell, step, repeats, warm_up))
 
     @contextmanager
@@ -73,10 +74,17 @@ class Race:
             progress.note(f"Missing: {error}")
 
     def run(self, rounds: int, facts: dict[str, Any]) -> None:
-        for entrant in self._entrants:
-            entrant.cell.info |= facts | {"missing": self._missing}
-            if entrant.warm_up:
-                entrant.attempt(Cell("warm-up", entrant.cell.params))
-        for entrant in progress.interleave(self._entrants, rounds, self._part):
-            for _ in range(entrant.repeats):
-                entrant.attempt(entrant.cell)
+        entrants = {id(entrant.cell): entrant for entrant in self._entrants}
+
+        def warm_up() -> dict[str, Any]:
+            for entrant in self._entrants:
+                if entrant.warm_up:
+                    entrant.attempt(Cell("warm-up", entrant.cell.params))
+            return facts | {"missing": self._missing}
+
+        def turn(cell: Cell) -> None:
+            for _ in range(entrants[id(cell)].repeats):
+                entrants[id(cell)].attempt(cell)
+
+        cells = [entrant.cell for entrant in self._entrants]
+        self._session.measure(cells, turn, rounds, self._part, warm_up)

@@ -12,8 +12,8 @@ from typing import Any
 from bench import progress
 from bench.baselines.parts import SCHEME
 from bench.baselines.race import Race, timed
+from bench.keys import agree
 from bench.results import Cell
-from bench.tls.pair import agree
 from ska import Device, SkaError
 from ska.protocol.crypto.secret import Secret
 from ska.server import Server

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from bench import stats
+from bench import stats, view
 from bench.results import Cell
 
 # What each cell measures. Braces are filled from its parameters.
@@ -14,13 +14,13 @@ WORK = {
     "process": "`ska enroll`",
     "library-cosmian": "Enrolment through the library, on Cosmian",
     "paper-cosmian": "`ska enroll`, paper profile, on Cosmian",
-    "prototype": "the prototype",
-    "prototype-keyed": "the prototype, KMS keys made beforehand",
+    "prototype": "the published sequence",
+    "prototype-keyed": "the published sequence, KMS keys made beforehand",
     "s_server": "mutual TLS, openssl s_server",
     "handshake": "mutual TLS, tuned",
     "threads": "{users} users at once",
     "processes": "{users} users, a process each",
-    "prototypes": "as many of the prototype",
+    "prototypes": "as many of the published sequence",
     "key": "One key, issued and collected",
     "writes": "two bare durable writes",
     "batch": "Keys in batches of 100",
@@ -73,17 +73,17 @@ GOALS = (
 )
 
 _PROTOTYPE = (
-    "The prototype makes its KMS keys in every run, and starts 15 `ckms` processes, each with a "
-    "new TLS connection. SKA's wrap keys and invites are made beforehand, and it also makes "
-    "identity keys. Only the paper profile on Cosmian has the prototype's Argon2id cost, RSA "
-    "certificates and KMS."
+    "The published sequence, in our rewrite, makes its KMS keys in every run, and starts 15 `ckms` "
+    "processes, each with a new TLS connection. SKA's wrap keys and invites are made beforehand, "
+    "and it also makes identity keys. Only the paper profile on Cosmian has the sequence's "
+    "Argon2id cost, RSA certificates and KMS."
 )
 DIFFERENCES = {
     "prototype": _PROTOTYPE,
     "prototype-keyed": "The like-for-like row is `ska enroll` with the paper profile on Cosmian, "
-    "against the prototype with its KMS keys made beforehand, which leaves it 11 `ckms` processes. "
-    "Both start with wrap keys in the same KMS and a credential at the client, and are timed as "
-    "whole processes until the client holds a symmetric key.",
+    "against the published sequence with its KMS keys made beforehand, which leaves it 11 `ckms` "
+    "processes. Both start with wrap keys in the same KMS and a credential at the client, and are "
+    "timed as whole processes until the client holds a symmetric key.",
     "prototypes": _PROTOTYPE,
     "handshake": "Mutual TLS is X25519MLKEM768 with one ML-DSA-65 certificate each way. The tuned "
     "one uses cryptography's OpenSSL, with no tickets and a ready chain. TLS stores nothing and "
@@ -129,10 +129,11 @@ class Outcome(NamedTuple):
 
 
 def outcomes(cells: Sequence[Cell]) -> Iterator[Outcome]:
-    """One for each goal of the parts that ran."""
-    found = {(cell.params["part"], cell.params["work"]): cell for cell in cells}
-    parts = {part for part, _ in found}
-    for goal in GOALS:
-        if goal.part in parts:
-            ours, theirs = (found.get((goal.part, work)) for work in (goal.work, goal.baseline))
-            yield Outcome(goal, ours, theirs)
+    """One for each goal of the parts that ran. Each compares two cells of one file and sweep."""
+    for own in view.group(cells, lambda c: (c.params.get("file"), c.params.get("sweep"))).values():
+        found = {(cell.params["part"], cell.params["work"]): cell for cell in own}
+        parts = {part for part, _ in found}
+        for goal in GOALS:
+            if goal.part in parts:
+                ours, theirs = (found.get((goal.part, work)) for work in (goal.work, goal.baseline))
+                yield Outcome(goal, ours, theirs)

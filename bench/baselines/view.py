@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING
 from bench import plots, stats, view
 from bench.baselines.targets import DIFFERENCES, WORK, Outcome, outcomes
 from bench.results import Cell
+from ska_kit import figures
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 METHOD = (
     "SKA, with the hybrid scheme, and its baselines take turns on loopback after a warm-up. Every "
-    "agreed key is compared at both ends. A ratio is of medians, with a bootstrap interval."
+    "agreed key is compared at both ends. A ratio is of medians, with a 95% interval."
 )
 _SERIES = {
     "server_cpu_ms": ", server CPU",
@@ -47,23 +48,26 @@ def _row(outcome: Outcome) -> list[str]:
     )
     target = f"{goal.factor:g}× faster" if goal.faster else f"at most {goal.factor:g}×"
     figures = ours, theirs, view.interval(ratio, "×"), target
-    return [_name(outcome), _baseline(outcome), *figures, outcome.verdict(ratio)]
+    return [
+        view.Name(_name(outcome), outcome.ours),
+        _baseline(outcome),
+        *figures,
+        outcome.verdict(ratio),
+    ]
 
 
 def _draw(measured: Sequence[Outcome], figure: "Figure") -> None:
-    figure.set_size_inches(11, 1.2 + 0.45 * len(measured))
+    series: dict[str, dict[str, stats.Estimate]] = {}
+    for outcome in measured:
+        value, low, high = ratio = outcome.ratio
+        speed = ratio if outcome.goal.faster else stats.Estimate(1 / value, 1 / high, 1 / low)
+        row = f"{_name(outcome)}, against {_baseline(outcome)}".replace("`", "")
+        series.setdefault(view.Name("SKA", outcome.ours), {})[row] = speed
+    figures.reserve("SKA")
     axes = figure.add_subplot()
-    for row, outcome in enumerate(measured):
-        power = 1 if outcome.goal.faster else -1
-        margin = (outcome.ratio.value / outcome.goal.factor) ** power
-        axes.barh(row, margin - 1, left=1, color=plots.PALETTE[0 if margin >= 1 else 3])
-    names = [f"{_name(outcome)}\nagainst {_baseline(outcome)}" for outcome in measured]
-    axes.set_yticks(range(len(measured)), names, fontsize="small")
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g}×")
-    axes.set_xlabel("Speed, as a multiple of the target")
-    axes.axvline(1, color="black", linewidth=1)
-    axes.invert_yaxis()
+    plots.points(axes, series, "Baseline's median time over SKA's", log=True)
+    axes.axvline(1, color="black", linewidth=0.8)
+    plots.share_legend(figure)
 
 
 def _notes(cells: Sequence[Cell]) -> Iterator[str]:
@@ -82,7 +86,7 @@ def sections(cells: Sequence[Cell]) -> list[view.Section]:
     compared = list(outcomes(cells))
     headers = ["SKA", "Baseline", "SKA ms", "Baseline ms", "Ratio [95% CI]", "Target", "Result"]
     times = [
-        [cell.params["part"], _work(cell.params["work"], cell), *view.timing(cell)]
+        [cell.params["part"], view.name(_work(cell.params["work"], cell), cell), *view.timing(cell)]
         for cell in cells
     ]
     tables = [
@@ -93,6 +97,6 @@ def sections(cells: Sequence[Cell]) -> list[view.Section]:
     if measured := [
         each for each in compared if each.samples(each.ours) and each.samples(each.theirs)
     ]:
-        caption = "Bars to the right of the line beat their target."
+        caption = "SKA is the faster to the right of the line. The intervals are at 95%."
         section.plots.append(view.Plot("peers", caption, partial(_draw, measured)))
     return [section]

@@ -2,36 +2,32 @@
 
 import argparse
 import re
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from decimal import Decimal
-from itertools import product
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from bench import options, progress
+from bench import options, progress, remote
+from bench.cell import Cell
 from bench.errors import UsageError
-from bench.net import Conditions, NetworkPath
-from bench.results import Results
-from bench.tls import contenders, plan
-from bench.tls.contenders import SKA_PSK as PSK
+from bench.net import NetworkPath
+from bench.session import Session
+from bench.tls import contenders
 from bench.tls.contenders import Contender
-from bench.tls.plan import LINUX_INITCWND, Sweep
-from bench.tls.rig import Rig, RunFailed
-from bench.tls.studies import STUDIES
+from bench.tls.ends import REAL, SIZE_ONLY
+from bench.tls.library import find_libssl
+from bench.tls.rig import Far, Rig, RunFailed
+from bench.tls.serving import Servers
+from bench.tls.sweep import CONNECTIONS_IN_A_ROW, LINUX_INITCWND, Setting, Sweep, announce
 from bench.tls.view import sections
+from bench.tls.workers import OpenSsl
 
-__all__ = ["add_options", "run", "sections"]
+__all__ = ["add_options", "check", "run", "sections", "serve"]
 
-DEFAULT_RUNS = 30
 MAX_SIZE = 10**12
-HYBRID = "X25519MLKEM768"
-DEFAULT_PAIRS = [("X25519", "p256"), (HYBRID, "p256"), (HYBRID, "mldsa65")]
-# The PSK makes the connection quantum-safe, so the smallest key exchange will do.
-SKA_CONTENDER = Contender("X25519", PSK)
-_SET_BY_PRESETS = (
-    "group", "sig", "mutual", "size", "pad", "initcwnd", "rtt", "loss", "rate", "jitter"
-)  # fmt: skip
+MAX_CLIENTS = 64
 
 
 def parse_size(text: str) -> int:
@@ -53,6 +49,17 @@ def _list_of(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
     return options.list_of(item)
 
 
+def _pair(text: str) -> tuple[str, str]:
+    group, slash, sig = text.partition("/")
+    if not slash:
+        raise ValueError(f"{text!r} is not GROUP/SIG, such as X25519MLKEM768/mldsa65")
+    return contenders.group_named(group.strip()), contenders.signature_named(sig.strip())
+
+
+def _provider(text: str) -> str | Path:
+    return Path(text) if Path(text).suffix or "/" in text else text
+
+
 def add_options(parser: argparse.ArgumentParser) -> None:
     what = parser.add_argument_group(
         "what to connect with", "Lists are comma-separated; every combination is a cell."
@@ -61,130 +68,177 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "--group",
         type=_list_of(contenders.group_named),
         metavar="LIST",
-        help=f"key exchange: {', '.join(contenders.GROUPS)}",
+        help=f"key exchange: {', '.join(contenders.KNOWN_GROUPS)}",
     )
     what.add_argument(
         "--sig",
         type=_list_of(contenders.signature_named),
         metavar="LIST",
-        help=f"authentication: {', '.join(contenders.KNOWN_SIGNATURES)}",
+        help=f"authentication: {', '.join(contenders.KNOWN_SIGNATURES)}. After a signature, "
+        f"{contenders.CACHED} leaves out the intermediate, and {contenders.RESUMED} resumes",
+    )
+    what.add_argument(
+        "--contender", type=_list_of(_pair), metavar="LIST", help="chosen pairs, as GROUP/SIG"
     )
     what.add_argument("--mutual", action="store_true", help="the client shows a chain too")
+    what.add_argument("--no-intermediate", action="store_true", help="the root signs each leaf")
+    what.add_argument("--no-ska", action="store_true", help="do not add SKA's contender")
     what.add_argument(
         "--size",
         type=_list_of(parse_size),
         metavar="LIST",
         help="bytes to download, such as 0,50KiB,2MB,1GB (default: 0)",
     )
+    for flag, least, most, summary in (
+        ("--pad", 0, 100, "dummy certificates of 1 kB each to add to the server's chain"),
+        ("--initcwnd", 1, 1000, f"TCP's initial window, in segments (default: {LINUX_INITCWND})"),
+        ("--clients", 1, MAX_CLIENTS, "clients at once; adds handshakes a second"),
+    ):
+        numbers = _list_of(options.number(int, least, most))
+        what.add_argument(flag, type=numbers, metavar="LIST", help=summary)
     what.add_argument(
-        "--pad",
-        type=_list_of(options.number(int, 0, 100)),
-        metavar="KB",
-        help="dummy certificates of 1 kB each to add to the server's chain",
+        "--connections",
+        type=options.number(int, 1, 10_000),
+        metavar="N",
+        help="that each client makes in a run, one after another "
+        f"(default: 1, or {CONNECTIONS_IN_A_ROW} with --clients)",
     )
-    what.add_argument(
-        "--initcwnd",
-        type=_list_of(options.number(int, 1, 1000)),
+    own = parser.add_argument_group("your own OpenSSL")
+    own.add_argument("--openssl", type=Path, metavar="DIR", help="where it is installed")
+    own.add_argument(
+        "--provider",
+        type=options.list_of(_provider),
         metavar="LIST",
-        help=f"TCP's initial congestion window, in segments (default: {LINUX_INITCWND})",
+        help="providers to load into it, by name or path, such as oqsprovider",
     )
-    what.add_argument("--no-ska", action="store_true", help=f"do not add the {PSK} contender")
     options.add_network(parser)
-    parser.add_argument("--preset", type=options.one_of(STUDIES), help=", ".join(STUDIES))
-    parser.add_argument("--quick", action="store_true", help="the preset's quick form")
-    parser.add_argument("--dry-run", action="store_true", help="only say how long it would take")
-    options.add_runs(parser, default=None)
+    options.add_hosts(parser)
+    options.add_runs(parser)
     parser.add_argument(
         "--timeout",
         type=options.number(float, 0.1, 3600),
         default=60.0,
         metavar="SECONDS",
-        help="a run fails after this long without progress (default: 60)",
+        help="a connection fails after this long without progress (default: 60)",
     )
 
 
-def _own_sweep(args: argparse.Namespace) -> Sweep:
-    pairs = DEFAULT_PAIRS
-    if args.group or args.sig:
-        pairs = list(product(args.group or [HYBRID], args.sig or ["p256"]))
-    entrants = dict.fromkeys(
-        Contender(group, sig) if sig == PSK else Contender(group, sig, args.mutual, pad)
-        for (group, sig), pad in product(pairs, args.pad or [0])
-    )
-    networks = options.conditions(args) or ([Conditions()] if args.initcwnd else [])
-    windows = args.initcwnd or [LINUX_INITCWND]
-    return Sweep("", list(entrants), networks, DEFAULT_RUNS, args.size or [0], windows)
-
-
-def sweeps_for(args: argparse.Namespace) -> list[Sweep]:
-    if args.preset:
-        if given := [name for name in _SET_BY_PRESETS if getattr(args, name)]:
-            raise UsageError(f"--preset sets --{given[0]} itself. Leave out one of the two.")
-        sweeps = STUDIES[args.preset].sweeps(args.quick)
-    elif args.quick:
-        raise UsageError(f"--quick needs a --preset: {', '.join(STUDIES)}")
-    else:
-        sweeps = [_own_sweep(args)]
-
-    def complete(sweep: Sweep) -> Sweep:
-        entrants = list(sweep.contenders)
-        if not (args.no_ska or any(entrant.sig == PSK for entrant in entrants)):
-            entrants.append(SKA_CONTENDER)
-        return replace(sweep, contenders=entrants, runs=args.runs or sweep.runs)
-
-    return [complete(sweep) for sweep in sweeps]
-
-
-def run(args: argparse.Namespace, results: Results) -> None:
-    sweeps = sweeps_for(args)
-    entrants = list(dict.fromkeys(each for sweep in sweeps for each in sweep.contenders))
-    progress.note(plan.announce(sweeps))
-    if args.dry_run:
-        return
-    with ExitStack() as stack:
-        link = (
-            stack.enter_context(NetworkPath()) if any(sweep.networks for sweep in sweeps) else None
+def _openssl(args: argparse.Namespace) -> OpenSsl:
+    if args.provider and not args.openssl:
+        raise UsageError(
+            "the shipped OpenSSL cannot load a --provider. Name the one that the provider was "
+            "built for, with --openssl."
         )
-        rig = stack.enter_context(Rig(link, timeout=args.timeout))
-        # Warm up while the link is still ideal. What fails here will fail again, and be counted.
-        for entrant in entrants:
-            with suppress(RunFailed):
-                rig.warm_up(entrant)
-        results.machine["versions"]["tls"] = rig.versions["client"]
-        for sweep in sweeps:
-            _measure(sweep, rig, link, args.preset, results)
+    libssl = find_libssl(args.openssl) if args.openssl else None
+    return OpenSsl(libssl, tuple(map(str, args.provider or ())))
 
 
-def _measure(
-    sweep: Sweep, rig: Rig, link: NetworkPath | None, study: str | None, results: Results
-) -> None:
-    shaped, checked = None, {"emulator": "none"}
-    for network, window, size in sweep.settings():
-        if link:
-            if network != shaped:
-                shaped, checked = network, link.shape(network)
-            link.set_initcwnd(window)
-        cells = {}
-        for entrant in sweep.contenders:
-            cells[entrant] = cell = results.cell(
-                "tls",
-                study=study,
-                sweep=sweep.name or None,
-                group=entrant.group,
-                sig=entrant.sig,
-                mutual=entrant.mutual,
-                pad_kb=entrant.pad_kb,
-                size_bytes=size,
-                initcwnd=window if link else None,
-                **network.params,
+def check(sweeps: Sequence[argparse.Namespace]) -> None:
+    planned = list(map(Sweep.of, sweeps))
+    wanted: dict[OpenSsl, dict[Contender, None]] = {}
+    for args, sweep in zip(sweeps, planned, strict=True):
+        if args.ticket and sweep.networks:
+            raise UsageError(
+                "two hosts are joined by a real network, whose interfaces are never touched. "
+                "Leave out --ticket, or the network options and --initcwnd."
             )
-            cell.info |= checked | {"size_only": set(rig.support(entrant).values()) != {"real"}}
-        label = f"{network}, initcwnd {window}" if link else "loopback"
-        for entrant in progress.interleave(sweep.contenders, sweep.runs, f"{label}, {size:,} B"):
-            try:
-                measures = rig.connect(entrant, size)
-            except RunFailed as failure:
-                cells[entrant].fail(str(failure))
-            else:
-                cells[entrant].add(measures.pop("handshake_ms"), **measures)
-        results.save()
+        wanted.setdefault(_openssl(args), {}).update(dict.fromkeys(sweep.contenders))
+    size_only: dict[str, None] = {}
+    for openssl, entrants in wanted.items():
+        with Rig(openssl=openssl) as rig:
+            for entrant in entrants:
+                support = rig.support(entrant)
+                size_only |= {name: None for name in support if support[name] == SIZE_ONLY}
+                if entrant.pad_kb:
+                    rig.prepare(entrant)
+    if size_only:
+        progress.note(
+            f"Only the bytes of {', '.join(size_only)} are imitated, as no liboqs that has them "
+            "is installed (see docs/measuring/tls.md)."
+        )
+    progress.note(announce(planned, sweeps[0].replicates))
+
+
+def serve(args: argparse.Namespace) -> None:
+    openssl = _openssl(args)
+
+    @contextmanager
+    def open_calls(listen: str) -> Iterator[remote.Calls]:
+        with Servers(openssl, listen, public=args.serve) as servers:
+            yield servers.calls()
+
+    remote.serve(args, open_calls)
+
+
+def run(args: argparse.Namespace, session: Session) -> None:
+    sweep = Sweep.of(args)
+    with ExitStack() as stack:
+        path = stack.enter_context(NetworkPath()) if sweep.networks else None
+        far, facts = None, {"emulator": "none"}
+        if args.ticket:
+            other = stack.enter_context(remote.connect(args.ticket))
+            far = Far(other.host, other.call)
+            facts |= {f"server_{name}": other.machine[name] for name in ("cpu", "cores", "commit")}
+            facts["server_host"] = other.host
+        rig = stack.enter_context(Rig(path, far, _openssl(args), args.timeout))
+        # Warm up while the path is still ideal. What fails here will fail again, and be counted.
+        for entrant in sweep.contenders:
+            with suppress(RunFailed):
+                rig.warm_up(entrant, max(sweep.clients))
+        session.machine["versions"]["tls"] = rig.versions["client"]
+        facts |= {f"{end}_tls": version for end, version in rig.versions.items()}
+        facts["providers"] = ", ".join(Path(each).stem for each in args.provider or ())
+
+        def prepare(setting: Setting) -> dict[str, Any]:
+            if path is None:
+                return facts
+            path.set_initcwnd(setting.window)
+            return facts | path.shape(setting.network)
+
+        for setting in sweep.settings():
+            cells = [_cell(session, rig, sweep, each, setting) for each in sweep.contenders]
+            entrants = dict(zip(map(id, cells), sweep.contenders, strict=True))
+            step = partial(_step, rig, entrants, setting, sweep.connections)
+            place = f"{setting.network}, initcwnd {setting.window}" if path else "no emulator"
+            label = f"{place}, {setting.size:,} B, clients: {setting.clients}"
+            session.measure(cells, step, sweep.runs, label, partial(prepare, setting))
+
+
+def _cell(session: Session, rig: Rig, sweep: Sweep, entrant: Contender, setting: Setting) -> Cell:
+    # What is as usual is left out, so that a cell is still the one of an earlier release's file.
+    unusual: dict[str, int] = {} if entrant.intermediate else {"no_intermediate": True}
+    if sweep.connections > 1 or max(sweep.clients) > 1:
+        unusual |= {"clients": setting.clients, "connections": sweep.connections}
+    cell = session.cell(
+        "tls",
+        group=entrant.group,
+        sig=entrant.sig,
+        mutual=entrant.mutual,
+        pad_kb=entrant.pad_kb,
+        size_bytes=setting.size,
+        initcwnd=setting.window if sweep.networks else None,
+        **setting.network.params,
+        **unusual,
+    )
+    support = rig.support(entrant)
+    reasons = [
+        f"{name} is its bytes alone"
+        if how == SIZE_ONLY
+        else f"{name} is its bytes, and its work done by liboqs"
+        for name, how in support.items()
+        if how != REAL
+    ]
+    cell.stand_in = "; ".join(reasons) or None
+    cell.info["size_only"] = SIZE_ONLY in support.values()
+    return cell
+
+
+def _step(
+    rig: Rig, entrants: dict[int, Contender], setting: Setting, count: int, cell: Cell
+) -> None:
+    burst = rig.burst(entrants[id(cell)], setting.size, setting.clients, count)
+    for measures in burst.connections:
+        cell.add(measures.pop("handshake_ms"), **measures)
+    for reason in burst.failures:
+        cell.fail(reason)
+    cell.record(**burst.overall)

@@ -74,11 +74,11 @@ class End:
         else:
             context.use_psk_to_offer(issue)
 
-    def listen(self, host: str, namespace: str | None) -> int:
+    def listen(self, address: tuple[str, int], namespace: str | None) -> int:
         """Only this socket is behind the emulated path, so SKA's own calls are not."""
-        family = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0][0]
+        family = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0][0]
         with _inside(namespace):
-            self._listener = socket.create_server((host, 0), family=family)
+            self._listener = socket.create_server(address, family=family)
         self._listener.settimeout(self._timeout)
         return int(self._listener.getsockname()[1])
 

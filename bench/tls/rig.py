@@ -192,7 +192,7 @@ class Rig:
                 except RunFailed as failure:
                     burst.failures.append(str(failure))
             if len(burst.failures) > failed:
-                # A new port, so that nothing left of that connection reaches the next.
+                # New processes, so that nothing left of that connection holds up the next.
                 self._lanes.pop(lane.number).client.stop()
                 self._far.call("stop", lane=lane.number)
         if made := len(burst.connections):

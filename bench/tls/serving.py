@@ -13,16 +13,25 @@ from bench.tls.contenders import SKA_PSK, Contender
 from bench.tls.ends import CLIENT, SERVER, Report
 from bench.tls.workers import OpenSsl, Worker
 from ska import Device
-from ska.common.addresses import free_port
+from ska.common.addresses import Address, free_port
 from ska.server import Server
 from ska.server.throwaway import ServerProcess
+
+_LOOPBACKS = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # noqa: S104
 
 
 class Servers:
     """One TLS server for each concurrent client, each on a port of its own."""
 
-    def __init__(self, openssl: OpenSsl, host: str, namespace: str | None = None) -> None:
-        self._openssl, self._host, self._namespace = openssl, host, namespace
+    def __init__(
+        self,
+        openssl: OpenSsl,
+        host: str,
+        namespace: str | None = None,
+        public: Address | None = None,
+    ) -> None:
+        """Another host reaches this one at `public`, and its servers on the ports that follow."""
+        self._openssl, self._host, self._namespace, self._public = openssl, host, namespace, public
         self._workers: dict[int, Worker] = {}
         self._stack = ExitStack()
         self._home: Path | None = None
@@ -33,7 +42,8 @@ class Servers:
 
     def start(self, lane: int, timeout: float) -> dict[str, Any]:
         self._workers[lane] = worker = Worker(self._openssl, timeout)
-        return {"port": worker.call("listen", self._host, self._namespace), "tls": worker.version}
+        address = Address(self._host, self._public.port + 2 + lane if self._public else 0)
+        return {"port": worker.call("listen", address, self._namespace), "tls": worker.version}
 
     def stop(self, lane: int) -> None:
         self._workers.pop(lane).stop()
@@ -44,11 +54,17 @@ class Servers:
     def invite(self) -> str:
         """Start a key server, enrol this side's device, and return the client's invite."""
         scratch = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-tls-")))
-        # An emulated path carries only TLS, and its address is not to be reached from outside.
-        host = "127.0.0.1" if self._namespace else self._host
-        url = f"https://{f'[{host}]' if ':' in host else host}:{free_port()}"
-        server = self._stack.enter_context(Server.init(scratch / "server", url))
-        self._stack.enter_context(ServerProcess(server.path, url, "--workers", "1"))
+        # On one host it is on loopback, as an emulated path carries only TLS.
+        listen = outside = Address("127.0.0.1", free_port())
+        if self._public:
+            outside = self._public._replace(port=self._public.port + 1)
+            listen = outside._replace(host=self._host)
+        inside = listen._replace(host=_LOOPBACKS.get(listen.host, listen.host))
+        urls = list(dict.fromkeys(f"https://{address}" for address in (outside, inside)))
+        server = Server.init(scratch / "server", urls, authority=scratch / "authority.key")
+        self._stack.enter_context(server)
+        flags = "--workers", "1", "--listen", str(listen)
+        self._stack.enter_context(ServerProcess(server.path, urls[-1], *flags))
         for name in CLIENT, SERVER:
             server.invite(name, scratch / f"{name}.invite")
         self._home = scratch / SERVER

@@ -19,7 +19,7 @@ def peers(tmp_path, capsys):
 
     def run(arguments):
         output = tmp_path / "peers.json"
-        assert main(["peers", "--runs", "1", "-o", str(output), *arguments.split()]) == 0
+        assert main(["peers", "--runs", "1", "--force", "-o", str(output), *arguments.split()]) == 0
         cells = json.loads(output.read_text())["results"]
         assert not any(cell["failures"] for cell in cells)
         return {cell["work"]: cell for cell in cells}, capsys.readouterr().out

@@ -4,12 +4,12 @@ import pytest
 
 from bench.baselines.targets import GOALS, WORK, outcomes
 from bench.baselines.view import sections
-from bench.results import Cell
+from bench.cell import Cell, Samples
 
 
 def cell(work, samples, **fields):
     info = {"missing": {}, "file_system": "ext4"} | fields.pop("info", {})
-    return Cell("peers", {"part": "keys", "work": work}, list(samples), info=info, **fields)
+    return Cell("peers", {"part": "keys", "work": work}, Samples(samples), info=info, **fields)
 
 
 def judge(ours, theirs):
@@ -40,7 +40,7 @@ def test_rates_are_compared_per_key(work, ms, expected):
 
 
 def test_a_ratio_whose_interval_holds_the_target_says_so():
-    theirs = cell("handshake", [1.0, 1.5, 2.1, 2.5, 3.0])
+    theirs = cell("handshake", [1.0, 1.5, 2.1, 2.5, 3.0] * 2)
     assert judge(cell("key", [1.0] * 9), theirs) == (2.1, "met, within noise")
 
 

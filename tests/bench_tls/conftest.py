@@ -10,8 +10,9 @@ from bench.net import NetworkPath, Unavailable
 def bench(tmp_path, capsys):
     """Run `bench ... --json` and return its result file."""
 
-    def run(command):
-        status = main([*command.split(), "--json", "-o", str(tmp_path / "results.json")])
+    def run(command, replicates=1):
+        output = "--json", "--force", "-o", str(tmp_path / "results.json")
+        status = main([*command.split(), "--replicates", str(replicates), *output])
         printed = capsys.readouterr()
         assert status == 0, printed.err
         return json.loads(printed.out)
@@ -20,10 +21,10 @@ def bench(tmp_path, capsys):
 
 
 @pytest.fixture
-def link():
+def path():
     try:
-        link = NetworkPath()
+        path = NetworkPath()
     except Unavailable as error:
         pytest.skip(str(error))
-    with link:
-        yield link
+    with path:
+        yield path

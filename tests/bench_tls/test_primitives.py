@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import subprocess
@@ -9,6 +10,7 @@ import pytest
 from bench import primitives
 from bench.cli import main
 from bench.results import Results
+from bench.session import Session
 from tests.harness.services import require_liboqs
 
 
@@ -36,12 +38,14 @@ def test_liboqs_runs_beside_cryptography_and_plots(bench, tmp_path):
     }
     assert cells["liboqs", "Falcon-padded-512", "sign"]["signature_bytes"] == 666
     assert main(["report", str(tmp_path / "results.json"), "--svg", str(tmp_path)]) == 0
-    assert {p.stem for p in tmp_path.glob("*.svg")} == {"primitives-kem", "primitives-sig"}
+    assert {p.stem for p in tmp_path.glob("*.svg")} == {
+        f"primitives-{kind}{part}" for kind in ("kem", "sig") for part in ("", "-sizes")
+    }
 
 
 def test_without_liboqs_the_rest_runs_and_says_what_is_missing(tmp_path):
     done = subprocess.run(
-        [sys.executable, "-m", "bench", "primitives", "--filter", "ed25519", "--json"],
+        [sys.executable, "-m", "bench", "primitives", "--filter", "ed25519,falcon", "--json"],
         env=os.environ | {"OQS_INSTALL_PATH": str(tmp_path)},
         cwd=tmp_path,
         capture_output=True,
@@ -52,6 +56,19 @@ def test_without_liboqs_the_rest_runs_and_says_what_is_missing(tmp_path):
         pytest.skip("liboqs is installed system-wide, so it cannot be hidden")
     assert "Not measured: Falcon" in done.stderr
     assert len(json.loads(done.stdout)["results"]) == 3
+
+
+def test_replicates_share_the_runs(bench):
+    cells = bench("primitives --filter x25519 --runs 5", replicates=2)["results"]
+    assert [cell["replicates"]["samples_ms"] for cell in cells] == [[3, 2]] * 3
+
+
+def test_a_sample_of_a_long_timing_is_the_mean_of_many_calls(monkeypatch):
+    ticks = itertools.count()
+    monkeypatch.setattr(primitives.time, "perf_counter", lambda: next(ticks))
+    samples, effort = [], primitives.Effort(least=1, most=200, seconds=40, sample_seconds=10)
+    calls = list(primitives._repeat(samples, effort, int, itertools.repeat(())))
+    assert (len(calls), samples) == (1 + 40, [1000] * 4)
 
 
 def test_an_unknown_algorithm_gets_the_usable_ones(capsys):
@@ -69,6 +86,7 @@ def test_an_unknown_algorithm_gets_the_usable_ones(capsys):
 def test_a_wrong_result_is_a_failure_and_not_a_time(tmp_path, name, wrong):
     algorithm = next(each for each in primitives._from_cryptography() if each.name == name)
     results = Results.start("primitives", tmp_path / "r.json")
-    last = primitives.measure(replace(algorithm, produce=wrong), 2, results)[-1]
+    *_, last = cells = primitives.open_cells(algorithm, Session(results))
+    primitives.measure(replace(algorithm, produce=wrong), primitives.Effort(2, 2, 0), cells)
     assert (last.failures, last.samples_ms) == (1, [])
     assert primitives.sections(results.cells)[0].tables[0].rows[0][3] == "–"

@@ -1,0 +1,1 @@
+"""`bench traffic`: what SKA sends to its key server, and when that pays for itself."""
