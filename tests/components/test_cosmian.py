@@ -24,7 +24,7 @@ from tests.harness import agree
 from tests.harness.commands import ska
 from tests.harness.services import COSMIAN, ROOT, Cosmian, wait_for
 
-RETRYABLE = r"cannot reach its vault.*try again"
+RETRYABLE = r"cannot (reach|use) its vault.*try again"
 
 
 @pytest.fixture
@@ -56,7 +56,7 @@ def create_exportable_key(kms, name):
 def handles(server):
     with server.directory.store.database.reading() as cursor:
         rows = cursor.query("SELECT handle FROM wrap_keys UNION SELECT handle FROM storage_keys")
-    return [handle for (handle,) in rows]
+    return [server.directory.release_keystone().handle, *(handle for (handle,) in rows)]
 
 
 def stored_objects(kms):
@@ -116,7 +116,7 @@ def test_no_key_can_be_exported(tmp_path, softhsm):
                     ask(kms, verb, key, structure("NewAttribute", new), owner=owner)
 
         assert exports("control") == [None] * 6
-        assert len(handles(server)) == 3
+        assert len(handles(server)) == 4
         for handle in handles(server):
             loosen(handle, owner=False)
             assert None not in exports(handle, owner=False)

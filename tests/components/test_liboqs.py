@@ -83,7 +83,7 @@ def test_a_misspelt_kem_gets_a_suggestion(oqs):
 
 def test_diverse_works_and_raises_the_request_limit(oqs, serve):
     site = serve()
-    limit = exchange.request_limit(SCHEMES["diverse"])
+    limit = 2 * exchange.request_limit(SCHEMES["diverse"])
 
     def status(size):
         with httpx.Client(verify=probe_context(site.path), trust_env=False) as client:

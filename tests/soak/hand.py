@@ -1,6 +1,7 @@
 """A process that works on devices' homes through the library, one JSON order a line."""
 
 import json
+import re
 import subprocess
 import sys
 import threading
@@ -56,8 +57,8 @@ class Hand:
 
 
 def describe(error):
-    if "cannot reach its" in str(error):
-        return f"{str(error).partition('cannot reach its ')[2][:5]} away"
+    if away := re.search("cannot (?:reach|use) its (vault|store)", str(error)):
+        return f"{away[1]} away"
     return getattr(error, "reason", type(error).__name__)
 
 
