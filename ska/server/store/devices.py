@@ -83,7 +83,8 @@ class Devices:
     ) -> list[Checked[DeviceRow]]:
         """Return about `limit` rows, in order, that may fit. The last name has all its rows."""
         where, values = starting(prefix)
-        where += " AND uses IS NULL"
+        # By the name too, or a device would pass for a token if its `uses` were changed.
+        where += " AND (uses IS NULL OR name NOT LIKE '%*%')"
         if status in (ACTIVE, INVITED, SUSPENDED, REVOKED):
             where += f" AND status = '{status}'"
         if group:
