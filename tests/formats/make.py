@@ -22,7 +22,10 @@ from tests.harness.commands import ska_json
 
 def make(folder):
     url = f"https://127.0.0.1:{free_port()}"
-    with Server.init(folder / "server", url) as server, ServerProcess(server.path, url) as process:
+    with (
+        Server.init(folder / "server", url, authority=folder / "authority.key") as server,
+        ServerProcess(server.path, url) as process,
+    ):
         invites = {name: folder / f"{name}.invite" for name in ("alice", "bob", "carol", "dave")}
         server.invite_many(invites)
         alice, bob, _ = (

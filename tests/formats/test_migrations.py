@@ -61,7 +61,7 @@ def test_a_migrated_store_is_like_a_new_one_and_loses_no_row(on_either, deploy):
     events = stored.sql("SELECT at, event, device, detail, times FROM audit ORDER BY id")
     with stored.server() as server:
         assert definitions(server) == definitions(new.server)
-        assert server.audit() == events
+        assert [event[:5] for event in server.audit()] == events
         Upkeep(server.directory).run()
         assert backup.write(server, stored.folder / "new.backup").devices == 4
     assert stored.statuses() == STATUSES
@@ -115,7 +115,7 @@ def test_a_server_of_the_old_format_can_neither_serve_nor_add_a_row(fresh):
         stored.sql(statement)
     stored.statuses()
     for statement in statements:
-        with pytest.raises(Exception, match=r"request_digest|tag"):
+        with pytest.raises(Exception, match=r"(?i)request_digest|not.null"):
             stored.sql(statement)
 
 

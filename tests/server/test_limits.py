@@ -284,7 +284,7 @@ def test_stop_answers_what_is_under_way(deploy, number):
         assert process.stop() == 0
     assert not worker.is_running()
     # How many files may be open differs between machines.
-    log = [line for line in log_of(process) if "ulimit" not in line["message"]]
+    log = [line for line in log_of(process) if not re.search("ulimit|^audit$", line["message"])]
     assert [line["message"] for line in log] == ["starting", "request", "stopped"]
     assert log[1].items() >= {"device": "alice", "operation": "enrol", "status": 200}.items()
 

@@ -54,6 +54,7 @@ def test_a_change_to_any_column_of_any_table_shows(site):
     alice.sync({"bob": [Output("wireguard", "wg0", "up", "")]})
     assert reason(stale.sync) == "waiting"
     Upkeep(site.directory).run()
+    site.server.group_allow("default", "other")
     # A notice is only a hint to look at other rows.
     assert {table.name for table in tables.ALL} == set(schema.TABLES) - {"notices"}
 

@@ -60,9 +60,10 @@ class Site:
         self.name = name
         self._world = world
         path, port = world.server_disk.path / name, free_port()
-        Server.init(path, f"https://127.0.0.1:{port}", **options).close()
+        authority = world.scratch / f"{name}.authority"
+        Server.init(path, f"https://127.0.0.1:{port}", authority=authority, **options).close()
         configure(path, link_lifetime=LINK_LIFETIME)
-        self.server = world.stack.enter_context(Server.open(path))
+        self.server = world.stack.enter_context(Server.open(path, authority=authority))
         self.nodes = [self._node(path, number) for number in range(2)]
         urls = [node.url for node in self.nodes]
         self.relay = world.stack.enter_context(Relay(port, path, urls, Random(world.seed)))
