@@ -19,13 +19,20 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 PANEL_INCHES = 2.4
+_PLAIN = "{x:,.10g}"
 # Overlaid files share a contender's colour, and differ in these.
 _DASHES = "-", "--", ":", "-."
 _FILLS = "full", "none", "left", "bottom"
 
 
+class Reference(str):
+    """The name of a series that is no contender, such as a published or an ideal value."""
+
+
 def look(name: str, beside: Iterable[str] = (), **changes: Any) -> dict[str, Any]:
     """How a contender is drawn, as arguments of `Axes.plot`."""
+    if isinstance(name, Reference):
+        return {"color": figures.REFERENCE, "marker": "x", "markersize": 4.5, **changes}
     own, *others = (each if isinstance(each, Name) else Name(each) for each in (name, *beside))
     style = figures.style(own.contender, (other.contender for other in others))
     return {
@@ -51,6 +58,12 @@ def lines(
             xs, values, _whiskers(estimates), label=name, capsize=2, elinewidth=0.8, **style
         )
     axes.set(xlabel=xlabel, ylabel=ylabel)
+    measured = sorted({x for points in series.values() for x in points})
+    # The values that were measured make the best ticks, if they are few and far enough apart.
+    if measured[1:] and min(np.diff(measured)) > 0.19 * np.ptp(measured):
+        axes.set_xticks(measured)
+    for axis in axes.xaxis, axes.yaxis:
+        axis.set_major_formatter(_PLAIN)
 
 
 def points(
@@ -72,6 +85,7 @@ def points(
         axes.errorbar(values, places, xerr=whiskers, label=name, capsize=1.5, **style)
     _label_rows(axes, rows, 0.08 * (crowd + 1))
     axes.set_xlabel(xlabel)
+    axes.xaxis.set_major_formatter(_PLAIN)
     if log and any(each.value > 0 for own in series.values() for each in own.values()):
         axes.set_xscale("log")
         plain_ticks(axes.xaxis)
@@ -101,8 +115,8 @@ def distributions(axes: "Axes", samples: Mapping[str, Sequence[float]], xlabel: 
     for name, values in samples.items():
         if values:
             axes.ecdf(values, label=name, **look(name, samples, marker=""))
-    axes.set(xlabel=xlabel, ylabel="Cumulative share of runs")
-    axes.locator_params(axis="x", nbins=4)
+    axes.set(xlabel=xlabel, ylabel="Cumulative share")
+    axes.xaxis.set_major_formatter(_PLAIN)
 
 
 def from_zero(axes: "Axes") -> None:
@@ -118,7 +132,7 @@ def plain_ticks(axis: "Axis") -> None:
     class Ticks(ticker.Locator):
         def __call__(self) -> list[float]:
             low, high = sorted(axis.get_view_interval())
-            room = max(2, axis.get_tick_space() * 2 // 3)
+            room = max(2, axis.get_tick_space() * (2 if axis is axis.axes.xaxis else 3) // 3)
             if high < 4 * low:
                 return list(ticker.MaxNLocator(min(room, 5)).tick_values(low, high))
             powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
@@ -129,15 +143,18 @@ def plain_ticks(axis: "Axis") -> None:
             return ticks[:: math.ceil(len(ticks) / room) or 1]
 
     axis.set_major_locator(Ticks())
-    axis.set_major_formatter("{x:,.10g}")
+    axis.set_major_formatter(_PLAIN)
     axis.set_minor_formatter("")
 
 
 def grid(figure: "Figure", count: int, across: int = 3, *, share: bool = True) -> list["Axes"]:
     """As many panels in a row as the width allows. They `share` axes if they are compared."""
-    across = max(1, min(across, count, int(figure.get_figwidth() / PANEL_INCHES)))
-    rows = max(1, math.ceil(count / across))
-    figure.set_figheight(0.7 + rows * min(2.6, 0.55 + 0.45 * figure.get_figwidth() / across))
+    # Stacked in one column of a page, many panels would be higher than the page.
+    fit = int(figure.get_figwidth() / (PANEL_INCHES if count <= 3 else 0.65 * PANEL_INCHES))
+    rows = max(1, math.ceil(count / max(1, min(across, fit))))
+    across = max(1, math.ceil(count / rows))
+    panel = 0.55 + 0.45 * figure.get_figwidth() / across
+    figure.set_figheight(0.7 + rows * min(2.6 if rows == 1 else 1.55, panel))
     panels = list(figure.subplots(rows, across, sharex=share, sharey=share, squeeze=False).flat)
     for index in range(count, len(panels)):
         panels[index].remove()
@@ -186,7 +203,7 @@ def _fit_labels(figure: "Figure") -> None:
             default=0,
         )
         wide = max(12, (_letters(figure.get_figwidth()) - longest - 4) // across)
-        high = max(12, _letters((figure.get_figheight() - 0.7) / rows))
+        high = max(12, _letters(1.1 * (figure.get_figheight() - 0.7) / rows))
         inner_x, inner_y = same_x and (row + 1, column) in places, same_y and column > 0
         axes.set_title(textwrap.fill(axes.get_title(), wide))
         axes.set_xlabel("" if inner_x else textwrap.fill(axes.get_xlabel(), wide))

@@ -13,12 +13,14 @@ if TYPE_CHECKING:
 WIDTH_INCHES = 8.0
 # Okabe and Ito's palette, then four of Tol's. Colour-blind readers can tell them apart.
 PALETTE = (
-    *("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#555555"),
+    *("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000"),
     *("#332288", "#999933", "#882255", "#44AA99"),
 )
 # Their number is prime to the palette's, so a colour that comes round again has a new marker.
 _MARKERS = "os^Dv<>PX"
 _NO_DATES = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
+REFERENCE = "#555555"
+"""For what is not a contender, such as a published or an ideal value."""
 _slots = {"classic": 0, "quantum": 1, "hybrid": 2, "diverse": 3}
 
 _met = list(_slots)

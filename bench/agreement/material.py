@@ -71,11 +71,12 @@ def findings(scores: dict[str, Any]) -> list[view.Section]:
 
 
 def _draw(materials: list[dict[str, Any]], figure: "Figure") -> None:
-    series: dict[str, dict[str, stats.Estimate]] = {"ideal at that length": {}}
+    ideal = plots.Reference("ideal at that length")
+    series: dict[str, dict[str, stats.Estimate]] = {ideal: {}}
     series |= {row["scheme"]: {} for row in materials}
     for row in sorted(materials, key=lambda row: (row["bytes"], row["name"])):
-        label = f"{row['name']}, {row['bytes']:,} B"
-        series["ideal at that length"][label] = stats.Estimate(row["ideal_shannon"])
+        label = f"{row['name']}, {row['bytes']:,}\N{NO-BREAK SPACE}B"
+        series[ideal][label] = stats.Estimate(row["ideal_shannon"])
         series[row["scheme"]][label] = stats.Estimate(row["shannon"])
     plots.points(figure.subplots(), series, "Mean Shannon entropy, bits per byte")
     plots.share_legend(figure)

@@ -59,7 +59,7 @@ def _section(cells: Sequence[Cell]) -> view.Section:
     figures = [view.Plot("multiuser", caption, partial(_draw, cells))]
     figures += [
         view.Plot(
-            f"multiuser-stages-{cores}-cores",
+            f"multiuser-stages-{_cores(cores)}",
             f"Median time of each stage, on {_cores(cores)}.",
             partial(_draw_stages, own),
         )
@@ -125,7 +125,7 @@ def _users(cell: Cell) -> float:
 
 
 def _draw(cells: Sequence[Cell], figure: "Figure") -> None:
-    label = "Median time until all finish, ms"
+    label = "Median time for all users, ms"
     if len(set(map(_users, cells))) == 1:
         by_row = columns.medians(cells, lambda cell: _cores(cell.params["cpus"]), ALL_DONE)
         plots.points(figure.subplots(), by_row, label)
@@ -135,7 +135,6 @@ def _draw(cells: Sequence[Cell], figure: "Figure") -> None:
         for axes, (cores, own) in zip(panels, by_cores.items(), strict=True):
             plots.lines(axes, columns.medians(own, _users, ALL_DONE), "Users", label)
             axes.set_title(_cores(cores))
-            axes.locator_params(axis="x", integer=True, steps=[1, 2, 5, 10], nbins=5)
         plots.from_zero(panels[0])
     plots.share_legend(figure)
 
@@ -149,6 +148,5 @@ def _draw_stages(cells: Sequence[Cell], figure: "Figure") -> None:
     for axes, (label, name) in zip(panels, stages.items(), strict=True):
         plots.lines(axes, columns.medians(cells, _users, name), "Users", "Median, ms (log.)")
         axes.set(title=label, yscale="log")
-        axes.locator_params(axis="x", integer=True, steps=[1, 2, 5, 10], nbins=5)
     plots.plain_ticks(panels[0].yaxis)
     plots.share_legend(figure)

@@ -132,9 +132,11 @@ def _findings(
 
 def _draw(pairs: Sequence[Pair], figure: "Figure") -> None:
     series = {
-        view.Name(SCHEME): {pair.label: stats.median(pair.samples_ms) for pair in pairs},
-        "published prototype": {pair.label: stats.Estimate(pair.published_ms) for pair in pairs},
+        SCHEME: {pair.label: stats.median(pair.samples_ms) for pair in pairs},
+        plots.Reference("as published"): {
+            pair.label: stats.Estimate(pair.published_ms) for pair in pairs
+        },
     }
-    label = "Elapsed time, ms (logarithmic): the median here, and as published"
+    label = "Median elapsed time, ms (logarithmic)"
     plots.points(figure.subplots(), series, label, log=True)
     plots.share_legend(figure)

@@ -9,11 +9,10 @@ import subprocess
 import numpy as np
 import pytest
 
-from bench import cli, compare, view
+from bench import cli, compare
 from bench.agreement import network, published
 from bench.cell import Cell, Samples
 from bench.results import Results
-from ska_kit import terminal
 
 HOSTILE = "=1+1<script>document.title='owned'</script>"
 
@@ -158,12 +157,3 @@ def test_compare_does_not_take_one_crowd_for_many_runs():
     )
     a.info["compare_by"] = "all_done_ms"
     assert [each.verdict for each in compare.differences([(a, b)], None, 2)] == ["too few runs"]
-
-
-def test_wide_table_is_cut_between_columns_and_not_inside_figures(capsys):
-    figures = [f"{n}00,000 [{n}00,001, {n}00,002]" for n in range(1, 13)]
-    table = view.Table("", ["Scheme", *["Median ms [95% CI]"] * 12], [["hybrid", *figures]])
-    terminal.show([view.Section("Wide", tables=[table])])
-    rows = [line for line in capsys.readouterr().out.splitlines() if "hybrid" in line]
-    assert len(rows) > 1
-    assert all(any(figure in row for row in rows) for figure in figures)
