@@ -21,8 +21,6 @@ MIN_REPLICATES = 3
 MIN_SAMPLES = 6
 """With fewer, not even the least and the greatest enclose the median with that confidence."""
 MIN_SAMPLES_FOR_MEAN = 10
-ASSUMED_DRIFT = 0.10
-"""The relative standard deviation between runs, where too few replicates can show their own."""
 
 Array = NDArray[np.float64]
 
@@ -90,10 +88,11 @@ def overhead(samples: Sequence[float], baseline: Sequence[float]) -> tuple[Estim
     return _around(absolute, *_t_interval(a - b)), relative
 
 
-def change(before: Sequence[float], after: Sequence[float]) -> tuple[Estimate, float]:
+def change(before: Sequence[float], after: Sequence[float], drift: float) -> tuple[Estimate, float]:
     """How far the median moved between two runs, in per cent, and the p-value of no change.
 
-    It is Welch's test on the logarithms of the replicates' medians.
+    It is Welch's test on the logarithms of the replicates' medians. `drift` is the relative
+    standard deviation of what all replicates of a run have in common, which they cannot show.
     """
     if not before or not after:
         return Estimate(math.nan), math.nan
@@ -101,12 +100,15 @@ def change(before: Sequence[float], after: Sequence[float]) -> tuple[Estimate, f
     if min(len(before), len(after)) < MIN_SAMPLES:
         return Estimate(percent), math.nan
     positive = min(*before, *after) > 0
-    sides = np.array([_level(each, logarithm=positive) for each in (before, after)])
-    centres, variances, freedoms = sides.T
+    sides = np.array([_level(each, drift, logarithm=positive) for each in (before, after)])
+    centres, estimated, given, freedoms = sides.T
+    variances = estimated + given
     gap, error = centres[1] - centres[0], math.sqrt(variances.sum())
     if error == 0:
         return Estimate(percent, percent, percent), float(gap == 0)
-    freedom = variances.sum() ** 2 / (variances**2 / freedoms).sum()
+    # The drift is given, not estimated, so it costs no degrees of freedom.
+    doubt = (estimated**2 / freedoms).sum()
+    freedom = variances.sum() ** 2 / doubt if doubt else math.inf
     p_value = float(2 * scipy.stats.t.sf(abs(gap) / error, freedom))
     if not positive:
         return Estimate(percent), p_value
@@ -139,15 +141,16 @@ def _replicates(samples: Sequence[float]) -> dict[int, Array]:
     return {number: np.array(group, float) for number, group in groups.items()}
 
 
-def _level(samples: Sequence[float], logarithm: bool) -> tuple[float, float, float]:
-    """A run's typical value, the variance of that, and its degrees of freedom."""
+def _level(samples: Sequence[float], drift: float, logarithm: bool) -> list[float]:
+    """A run's typical value, its estimated and its given variance, and the degrees of freedom."""
     scale = np.log if logarithm else np.asarray
     if groups := _replicates(samples):
         medians = scale([np.median(group) for group in groups.values()])
-        return medians.mean(), medians.var(ddof=1) / len(medians), len(medians) - 1
-    value, low, high = scale(median(samples))
-    drift = ASSUMED_DRIFT * (1 if logarithm else value)
-    return value, drift**2 + ((high - low) / (2 * _t(math.inf))) ** 2, len(samples) - 1
+        value, variance, count = medians.mean(), medians.var(ddof=1) / len(groups), len(groups)
+    else:
+        value, low, high = scale(median(samples))
+        variance, count = ((high - low) / (2 * _t(math.inf))) ** 2, len(samples)
+    return [value, variance, (drift * (1 if logarithm else value)) ** 2, count - 1]
 
 
 def _t(freedom: float) -> float:

@@ -17,9 +17,9 @@ from bench.results import Results
 HOSTILE = "=1+1<script>document.title='owned'</script>"
 
 
-def write(path, hybrid=1.3, failures=0):
+def write(path, hybrid=1.3, failures=0, seed=0):
     """The paper's network cells, in which hybrid is `hybrid` times as slow as classic."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     results = Results.start("paper", path)
     for link in network.PAPER_CELLS:
         for scheme, scale in ("classic", 100), ("hybrid", 100 * hybrid):
@@ -137,12 +137,34 @@ def verdicts(capsys, *arguments):
 
 
 def test_compare_finds_the_cells_that_changed_and_no_other(report, tmp_path, capsys):
-    slower = write(tmp_path / "b.json", hybrid=1.6)
+    slower = write(tmp_path / "b.json", hybrid=2.6)
     real = verdicts(capsys, report / "a.json", slower)
     assert len(real) == len(network.PAPER_CELLS)
     assert all("hybrid" in each["cell"] and each["verdict"] == "slower" for each in real)
     assert not verdicts(capsys, report / "a.json", slower, "--measure", "server_cpu_ms")
-    assert not verdicts(capsys, report / "a.json", slower, "--threshold", 50)
+    assert not verdicts(capsys, report / "a.json", slower, "--threshold", 150)
+
+
+def test_smaller_change_is_found_once_the_drift_is_known(tmp_path, capsys):
+    for seed in range(6):
+        write(tmp_path / "ab"[seed % 2] / f"{seed}.json", (1.3, 1.5)[seed % 2], seed=seed)
+    one, other = tmp_path / "a" / "0.json", tmp_path / "b" / "1.json"
+    assert not verdicts(capsys, one, other)
+    for arguments in (one, other, "--drift", 1), (tmp_path / "a", tmp_path / "b"):
+        real = verdicts(capsys, *arguments)
+        assert len(real) > len(network.PAPER_CELLS) / 2
+        assert all("hybrid" in each["cell"] for each in real)
+
+
+def test_emulated_delay_is_not_assumed_to_drift():
+    def cell(ms, rtt_ms):
+        made = Cell("network", {"rtt_ms": rtt_ms})
+        for run in range(30):
+            made.add(ms + run / 10, client_cpu_ms=5, server_cpu_ms=4)
+        return made
+
+    found = compare.differences([(cell(600, rtt), cell(660, rtt)) for rtt in (200, 0)], None, 2)
+    assert [each.real for each in found] == [True, False]
 
 
 def test_compare_sees_failures_that_times_hide(report, tmp_path, capsys):

@@ -58,13 +58,14 @@ def test_overhead_cancels_the_drift_that_two_cells_share():
     assert covered >= 184
 
 
-@pytest.mark.parametrize(("replicates", "cells"), [(5, 1), (5, 6), (1, 1)])
-def test_compare_raises_few_false_alarms_although_processes_drift(replicates, cells):
+@pytest.mark.parametrize("cells", [1, 6])
+def test_compare_raises_few_false_alarms_although_runs_drift(cells):
     rng = np.random.default_rng(4)
 
     def alarms(scale, trials):
         def cell(scale):
-            return Cell("run", {}, drifting(rng, scale, replicates=replicates))
+            whole_run = rng.lognormal(0, 0.1)
+            return Cell("run", {}, drifting(rng, scale * whole_run))
 
         found = (
             compare.differences([(cell(100), cell(scale)) for _ in range(cells)], None, 0)
@@ -73,7 +74,7 @@ def test_compare_raises_few_false_alarms_although_processes_drift(replicates, ce
         return np.mean([any(each.real for each in differences) for differences in found])
 
     assert alarms(100, 200) <= 0.08
-    assert alarms(180, 20) >= 0.9
+    assert alarms(200, 20) >= 0.9
 
 
 def test_overhead_interval_covers_the_truth_on_skewed_data():
