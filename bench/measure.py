@@ -88,7 +88,7 @@ def main(command: str, parser: Parser, words: list[str]) -> None:
     try:
         runner.carry_out(results, plan)
     finally:
-        if not results.is_empty:
+        if not results.is_empty and results.path.exists():
             results = Results.load(results.path)
             _show(results, args.json)
     _judge(results)

@@ -74,17 +74,31 @@ def carry_out(results: Results, plan: Plan) -> None:
     """Run what `results` lacks. Afterwards only the file is up to date."""
     results.status = "incomplete"
     pending = [n for n in range(plan.replicates) if _missing(results, plan, n)]
-    with stops_unwind():
+    with stops_unwind(), _claimed(results):
         for number in pending:
             # This process has measured nothing yet, so it is as fresh as any.
             if number == pending[0]:
                 _replicate(results, plan, number)
             else:
                 _spawn(results.path, number)
-        results = Results.load(results.path) if pending[1:] else results
-        results.status = "complete"
-        if not results.is_empty:
-            results.save()
+        whole = Results.load(results.path) if pending[1:] else results
+        whole.status = "complete"
+        if not whole.is_empty:
+            whole.save()
+
+
+@contextmanager
+def _claimed(results: Results) -> Iterator[None]:
+    """Make the file at once, so that a second run that names it is refused too."""
+    if results.path.exists() or not results.path.parent.exists():
+        yield
+        return
+    results.save()
+    try:
+        yield
+    finally:
+        if Results.load(results.path).is_empty:
+            results.path.unlink()
 
 
 def _missing(results: Results, plan: Plan, number: int) -> dict[int, argparse.Namespace]:

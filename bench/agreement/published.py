@@ -35,7 +35,7 @@ METHOD = (
 )
 CAVEAT = (
     "The paper's prototype ran on other hardware (AWS, 2 and 4 vCPUs), so a ratio mixes the "
-    "machine with the design. `bench peers` measures the prototype's sequence on this machine."
+    "machine with the design. `bench peers` measures the published sequence on this machine."
 )
 
 

@@ -142,7 +142,7 @@ def test_stopped_run_keeps_its_cells_and_leaves_nothing_behind(tmp_path, stop):
         # A shell's background jobs ignore SIGINT, and children inherit that.
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as run:
-        wait_until(lambda: output.exists() or run.poll() is not None)
+        wait_until(lambda: (output.exists() and cells(output)) or run.poll() is not None)
         children = psutil.Process(run.pid).children(recursive=True)
         run.send_signal(stop)
     assert children

@@ -60,7 +60,9 @@ def test_stopping_a_later_replicate_ends_its_process_and_resume_adds_the_rest(tm
         stdout=subprocess.DEVNULL,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as run:
-        wait_until(lambda: output.exists() and json.loads(output.read_text())["finished"])
+        wait_until(output.exists)
+        assert cli.main([*STAGES, "-o", str(output)]) == 2
+        wait_until(lambda: json.loads(output.read_text())["finished"])
         wait_until(lambda: len(psutil.Process(run.pid).children(recursive=True)) > 1)
         children = psutil.Process(run.pid).children(recursive=True)
         run.send_signal(stop)
