@@ -58,13 +58,16 @@ class Host:
         # The second URL is for the health check, should the first lead through NAT or a tap.
         inside = f"https://{self._listen}".replace("//0.0.0.0:", "//127.0.0.1:")
         urls = [url] if _host_of(url) == _host_of(inside) else [url, inside]
-        Server.init(folder, urls, profile=profile, allow_classic=True, kms=kms).close()
+        authority = self._scratch / "authority.key"
+        Server.init(
+            folder, urls, profile=profile, allow_classic=True, kms=kms, authority=authority
+        ).close()
         changes: dict[str, Any] = {"listen": str(self._listen), "schemes": schemes}
         if argon2:
             cost = map(int, argon2.split("/"))
             changes["argon2"] = dict(zip(("passes", "memory_kib", "lanes"), cost, strict=True))
         _edit(folder / config.FILE, changes)
-        self._server = self._stack.enter_context(Server.open(folder))
+        self._server = self._stack.enter_context(Server.open(folder, authority=authority))
         settings = config.load(folder)
 
         stage_log = self._scratch / "stages"
