@@ -168,7 +168,7 @@ def _exposure(cell: Cell, measure: str | None) -> float:
         return 0
     path = Conditions.from_params(cell.params)
     cpu = [cell.series.get(f"{side}_cpu_ms") for side in ("client", "server")]
-    times = cell.series.get(measure, []) if measure else cell.samples_ms
+    times = cell.series.get(measure, Samples()) if measure else cell.samples_ms
     if not (path.rtt_ms and times and all(cpu)) or "users" in cell.params:
         return 1
     # An emulated delay does not drift. A measure of CPU, or of one stage, comes out at 1.
