@@ -21,7 +21,7 @@ from ska.protocol import names
 
 FILE = "agent.toml"
 LISTEN = "127.0.0.1:8014"
-REKEY_EVERY = "30d"
+REKEY_EVERY = "1d"
 PORT = 51900
 PERIOD = 120
 # WireGuard allows itself the same minute between wanting a handshake and dropping a session.

@@ -1,8 +1,9 @@
 """What the agent's parts need to know about the device's links."""
 
-from ska.device import Device
+from collections.abc import Callable
+
+from ska.common.clock import SYSTEM
 from ska.protocol.reasons import Reason
-from ska.protocol.tree import Link
 
 WAIT_SECONDS = 8
 """For the key server or a lock. It is less than the ten that common ETSI 014 clients wait."""
@@ -21,5 +22,34 @@ PEER_REFUSALS = (
 """The reasons that are about the peer that a call names, and not about this device."""
 
 
-def outgoing_link(device: Device, peer: str) -> Link | None:
-    return device.link(peer)
+def uptime() -> float:
+    """The clock of every timer in the agent. Nobody can set it, and it counts sleep."""
+    return SYSTEM.boot()[1]
+
+
+class Prospects:
+    """Whether keys can be had with each peer. Upkeep writes this, and the outputs read it."""
+
+    def __init__(self) -> None:
+        self.outage = ""
+        """Why syncs fail, if they do."""
+        self.failures: dict[str, str] = {}
+        """By peer, why the last renewal failed."""
+        self.live_until: dict[str, float] = {}
+        self.refusals: dict[str, str] = {}
+        """By peer, why the key server has ended or paused the links."""
+        self.listeners: set[Callable[[], None]] = set()
+        """Called when a refusal begins or ends."""
+
+    def judge(self, peer: str, refusal: str) -> None:
+        if self.refusals.pop(peer, "") != refusal:
+            for listener in self.listeners:
+                listener()
+        if refusal:
+            self.refusals[peer] = refusal
+
+    def obstacle(self, peer: str) -> str:
+        """Why there is no link to `peer`, if there is none and the cause is known."""
+        if self.live_until.get(peer, 0) > uptime():
+            return ""
+        return self.outage or self.failures.get(peer, "")

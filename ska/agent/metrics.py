@@ -9,8 +9,15 @@ class Metrics:
         ProcessCollector(registry=self._registry)
         self.requests = self._counter("requests", "HTTP requests.", "api", "status")
         self.keys = self._counter("keys", "Keys given to consumers.", "operation")
-        self.failures = self._counter("upkeep_failures", "Failed renewals and rekeys.", "task")
+        self.failures = self._counter(
+            "upkeep_failures", "Failed syncs, watches and renewals.", "task"
+        )
         self.keyed_at = self._gauge("keyed_timestamp_seconds", "The enrolment or last rekey.")
+        self.synced_at = self._gauge("synced_timestamp_seconds", "The last sync, or 0.")
+        self.clock_offset = self._gauge("clock_offset_seconds", "How far ahead of the server's.")
+        self.links_run_out_at = self._gauge(
+            "links_run_out_timestamp_seconds", "When keys would stop with no server, or +Inf."
+        )
         self.writes = self._counter(
             "wireguard_writes", "Preshared keys written.", "interface", "event"
         )

@@ -1,7 +1,8 @@
 """`/health` and `/metrics`. Health looks at the home when asked, so it is never out of date."""
 
-import time
+import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Protocol
 
@@ -9,7 +10,7 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from ska.agent.folder import Folder
-from ska.agent.links import WAIT_SECONDS
+from ska.agent.links import WAIT_SECONDS, uptime
 from ska.agent.metrics import Metrics
 from ska.agent.outputs.wireguard.report import Row
 from ska.common import files
@@ -34,9 +35,11 @@ class Monitor:
         self._agent = agent
         self._home = device.home
         self._inspection = Shared(lambda: list(_inspect(device)))
+        self._status = Shared(device.status)
 
     async def answer(self, request: web.BaseRequest) -> web.Response:
         if request.path == "/metrics":
+            await self._read_status()
             return web.Response(
                 body=self._render(), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
             )
@@ -51,8 +54,17 @@ class Monitor:
             return reply({"status": "failing", "problems": problems}, status=503)
         return reply({"status": "ok"})
 
+    async def _read_status(self) -> None:
+        """A home that cannot be read shows in the health, and as a sync that grows old."""
+        with suppress(SkaError, TimeoutError):
+            status, metrics = await self._status.result(_LOCK_SECONDS), self._metrics
+            metrics.keyed_at.set(status.keyed_at)
+            metrics.synced_at.set(status.synced_at or 0)
+            metrics.clock_offset.set(status.clock_offset or 0)
+            metrics.links_run_out_at.set(status.links_run_out_at or math.inf)
+
     def _render(self) -> bytes:
-        metrics, now = self._metrics, time.time()
+        metrics, now = self._metrics, uptime()
         metrics.key_age.clear()
         for row in self._agent.tunnels():
             metrics.fresh.labels(row.interface, row.peer).set(row.state(now) == "fresh")

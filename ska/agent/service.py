@@ -14,6 +14,7 @@ from ska.agent.consumers.certificates import Consumers
 from ska.agent.consumers.handlers import Handlers
 from ska.agent.consumers.keys import Keys
 from ska.agent.folder import Folder
+from ska.agent.links import Prospects, uptime
 from ska.agent.metrics import Metrics
 from ska.agent.monitoring import Monitor
 from ska.agent.outputs.wireguard import closing, report
@@ -25,7 +26,8 @@ from ska.common.listener import MONITORING_CONNECTIONS, Listener
 from ska.common.logs import log
 from ska.common.threads import in_thread
 from ska.device import Device
-from ska.errors import Refused, SkaError
+from ska.errors import SkaError
+from ska.protocol.sync import Output
 
 _REPORT_SECONDS = 0.25
 _IDLE_SECONDS = 300
@@ -42,14 +44,18 @@ class Agent:
         self._config = config
         self._folder = Folder(device.home)
         self._metrics = Metrics()
-        self._keepers = [Keeper(each, device, self._metrics) for each in config.wireguard]
+        device.rekey_every = config.rekey_every
+        prospects = Prospects()
+        self._keepers = [
+            Keeper(each, device, prospects, self._metrics) for each in config.wireguard
+        ]
         peers = (peer.name for each in config.wireguard for peer in each.peers)
-        self._upkeep = Upkeep(device, config.rekey_every, peers, self._judge, self._metrics)
+        self._upkeep = Upkeep(device, prospects, self._metrics)
+        self._upkeep.want(peers)
         self._stop = asyncio.Event()
 
     def problems(self) -> list[str]:
-        parts: list[Upkeep | Keeper] = [self._upkeep, *self._keepers]
-        return [part.problem for part in parts if part.problem]
+        return [keeper.problem for keeper in self._keepers if keeper.problem]
 
     def tunnels(self) -> list[Row]:
         return [row for keeper in self._keepers for row in keeper.rows()]
@@ -120,7 +126,9 @@ class Agent:
         saved, failed = self.tunnels(), False
         while not self._stop.is_set():
             _tell_systemd("WATCHDOG=1")
-            if (rows := self.tunnels()) != saved:
+            rows = self.tunnels()
+            self._upkeep.report(_by_peer(rows))
+            if rows != saved:
                 try:
                     await in_thread(report.save, self._folder, Report(rows, stopped=False))
                     saved, failed = rows, False
@@ -132,9 +140,13 @@ class Agent:
                 async with asyncio.timeout(_REPORT_SECONDS if self._keepers else 5):
                     await self._stop.wait()
 
-    def _judge(self, peer: str, link: int | Refused) -> None:
-        for keeper in self._keepers:
-            keeper.judge(peer, link)
+
+def _by_peer(rows: list[Row]) -> dict[str, tuple[Output, ...]]:
+    found: dict[str, tuple[Output, ...]] = {}
+    for row in rows:
+        output = Output("wireguard", row.interface, row.state(uptime()), row.problem)
+        found[row.peer] = (*found.get(row.peer, ()), output)
+    return found
 
 
 def _is_loopback(host: str) -> bool:

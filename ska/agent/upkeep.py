@@ -1,97 +1,226 @@
-"""Renewing links before anyone has to wait for one, and rekeying on schedule."""
+"""Syncing when there is news, and renewing links before anyone has to wait for one.
+
+One loop makes all the agent's own calls, and a second holds the watch. Whatever another party can
+cause is paced, so neither a peer nor a server can make them spin.
+"""
 
 import asyncio
+import heapq
 import logging
-import time
-from collections.abc import Callable, Iterable
+import math
+import random
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 
-from ska.agent.links import PEER_REFUSALS, outgoing_link
+from ska.agent.links import PEER_REFUSALS, Prospects, uptime
 from ska.agent.metrics import Metrics
-from ska.common.files import LockHeld
 from ska.common.logs import log
 from ska.common.threads import in_thread
 from ska.device import Device
-from ska.errors import Refused, SkaError, StorageError, Unavailable
+from ska.device.following import Follower, Outlook
+from ska.device.home.contact import SYNC_SECONDS
+from ska.device.home.folder import Home
+from ska.device.refusals import OutOfTime
+from ska.errors import Refused, SkaError
 from ska.protocol.names import SERVER
-from ska.protocol.tree import Link
+from ska.protocol.reasons import Reason
+from ska.protocol.sync import Output
 
-MAX_INTERVAL = 10
+_LOOK_SECONDS = 1.0
+# Of the time after which a key request would sync for itself.
+_SYNC_SHARE = 0.9
+# With the wait for an answer, less than the time for which a failed sync spares key requests.
+_RETRY_SECONDS = 20
+# A flood of news still lets a revocation through within five seconds.
+_NEWS_SECONDS = 2
+
+
+class Pace:
+    """Pauses that double while something recurs, and start short again once it has rested."""
+
+    def __init__(self, first: float = 1) -> None:
+        self.free_at = -math.inf
+        self._first, self._pause = first, 0.0
+
+    def step(self, longest: float) -> float:
+        now = uptime()
+        rested = now > self.free_at + longest
+        self._pause = min(self._first if rested else 2 * self._pause, longest)
+        # A fleet that lost its server at one moment must not come back at one moment.
+        self.free_at = now + self._pause * random.uniform(0.75, 1)  # noqa: S311
+        return self.free_at
 
 
 class Upkeep:
-    def __init__(
-        self,
-        device: Device,
-        rekey_every: float,
-        tunnel_peers: Iterable[str],
-        judge: Callable[[str, int | Refused], None],
-        metrics: Metrics,
-    ) -> None:
-        """`judge` hears the id of each peer's live link, or why the key server refuses one."""
-        self.problem = ""
-        """Why the key server refuses this device, if it does."""
+    def __init__(self, device: Device, prospects: Prospects, metrics: Metrics) -> None:
         self._device = device
-        self._rekey_every = rekey_every
-        self._always = {SERVER, *tunnel_peers}
-        self._in_use: set[str] = set()
-        self._judge = judge
+        self._follower = Follower(Home(device.home, device.clock))
+        self._prospects = prospects
         self._metrics = metrics
-        self._interval: float = MAX_INTERVAL
-        self._logged: dict[str, str] = {}
+        self._period: float = SYNC_SECONDS
+        self._keyed_at: float | None = None
+        self._wake, self._synced = asyncio.Event(), asyncio.Event()
+        self._sync_at = self._synced_at = -math.inf
+        self._retries, self._news, self._chores = Pace(), Pace(0.25), Pace()
+        self._wanted, self._to_look_at = {SERVER}, {SERVER}
+        self._due: dict[str, float] = {}
+        self._queue: list[tuple[float, str]] = []
+        self._renewals: defaultdict[str, Pace] = defaultdict(Pace)
+        self._outputs: Mapping[str, tuple[Output, ...]] = {}
+        self._unreported: set[str] = set()
+        self._logged: dict[tuple[str, str], str] = {}
+
+    def want(self, peers: Iterable[str]) -> None:
+        """Keep links to these peers, as well as to those that the device issues to."""
+        wanted = {SERVER, *peers}
+        self._to_look_at |= wanted ^ self._wanted
+        self._wanted = wanted
+        self._wake.set()
+
+    def report(self, outputs: Mapping[str, tuple[Output, ...]]) -> None:
+        """Have the server told of the outputs that have changed, by peer."""
+        old, self._outputs = self._outputs, outputs
+        self._unreported |= {p for p in old.keys() | outputs.keys() if old.get(p) != outputs.get(p)}
 
     async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._watch())
+            while True:
+                self._wake.clear()
+                await self._look()
+                if self._is_sync_due():
+                    await self._sync()
+                elif not await self._renew_some():
+                    pause = min(_LOOK_SECONDS, self._period / 4, self._sync_at - uptime())
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(self._wake.wait(), pause)
+
+    async def _watch(self) -> None:
+        failures, pace = Pace(), Pace(0.25)
         while True:
+            await self._synced.wait()
+            free_at = pace.step(_NEWS_SECONDS)
             try:
-                await self._round()
-            except (StorageError, LockHeld) as error:
-                self._failed("renew", "", error)
-            await asyncio.sleep(self._interval)
-
-    async def _round(self) -> None:
-        status = await in_thread(self._device.status)
-        self._metrics.keyed_at.set(status.keyed_at)
-        self._interval = min(MAX_INTERVAL, status.link_lifetime / 8, self._rekey_every / 2)
-        # Remembered, so that a link comes back after a rekey or an outage. This also purges.
-        peers = await in_thread(self._device.peers)
-        self._in_use |= {peer.name for peer in peers if peer.outgoing_expires_at}
-        if time.time() >= status.keyed_at + self._rekey_every:
-            try:
-                await in_thread(self._device.rekey)
-                log("rekeyed")
-                self._logged.pop("rekey", None)
+                news = await in_thread(self._device.watch)
+                self._logged.pop(("watch", ""), None)
             except SkaError as error:
-                self._failed("rekey", "", error)
-        problem = ""
-        for peer in sorted(self._always | self._in_use):
-            try:
-                if link := await in_thread(self._renew, peer):
-                    self._logged.pop("renew" + peer, None)
-                    self._judge(peer, link.id)
-            except Refused as refusal:
-                self._failed("renew", peer, refusal)
-                self._judge(peer, refusal)
-                if refusal.reason in PEER_REFUSALS:
-                    self._in_use.discard(peer)
-                else:
-                    problem = str(refusal)
-            except SkaError as error:
-                self._failed("renew", peer, error)
-                if isinstance(error, LockHeld) or (
-                    isinstance(error, Unavailable) and await self._is_unanswered()
-                ):
-                    # The rest would wait just as long, for the same outcome.
-                    return
-        self.problem = problem
+                # A sync tells an outage from a server that only has no room for the watch.
+                news = ("watch", "") not in self._logged
+                self._failed("watch", "", error)
+                free_at = failures.step(_RETRY_SECONDS)
+            if news and self._synced.is_set():
+                self._synced.clear()
+                self._sync_at = min(self._sync_at, self._news.free_at)
+                self._news.step(_NEWS_SECONDS)
+                self._wake.set()
+            await asyncio.sleep(free_at - uptime())
 
-    def _renew(self, peer: str) -> Link | None:
-        self._device.renew(peer)
-        return outgoing_link(self._device, peer)
+    def _is_sync_due(self) -> bool:
+        now = uptime()
+        if self._prospects.outage:
+            return now >= self._sync_at
+        interval = min(_SYNC_SHARE * self._period, self._device.rekey_every / 4)
+        if now >= min(self._sync_at, self._synced_at + interval):
+            return True
+        if self._unreported and now >= self._chores.free_at:
+            self._chores.step(_RETRY_SECONDS)
+            return True
+        return False
 
-    async def _is_unanswered(self) -> bool:
-        return (await in_thread(self._device.status)).pending_call is not None
+    async def _sync(self) -> None:
+        peers, self._unreported, self._sync_at = self._unreported, set(), math.inf
+        self._synced_at = uptime()
+        try:
+            outputs = {peer: self._outputs.get(peer, ()) for peer in peers}
+            synced = await in_thread(self._device.sync, outputs)
+        except SkaError as error:
+            self._unreported |= peers
+            self._synced.clear()
+            revoked = isinstance(error, Refused) and error.reason is Reason.REVOKED
+            longest = self._period if revoked else min(_RETRY_SECONDS, self._period / 4)
+            self._sync_at = self._retries.step(longest)
+            if not isinstance(error, OutOfTime):
+                self._prospects.outage = str(error)
+                self._failed("sync", "", error)
+            return
+        if self._logged.pop(("sync", ""), None):
+            log("synced again")
+            self._retries = Pace()
+        self._prospects.outage = ""
+        if problems := " ".join(synced.problems):
+            self._failed("finish the sync", "", problems)
+        else:
+            self._logged.pop(("finish the sync", ""), None)
+        self._to_look_at.update(synced.peers)
+        # News that came meanwhile gets a sync of its own first.
+        if self._sync_at == math.inf:
+            self._synced.set()
 
-    def _failed(self, task: str, peer: str, error: SkaError) -> None:
+    async def _look(self) -> None:
+        also, self._to_look_at = self._to_look_at, set()
+        try:
+            look = await in_thread(self._follower.look, also)
+        except SkaError as error:
+            self._to_look_at |= also
+            self._failed("read the home", "", error)
+            return
+        self._logged.pop(("read the home", ""), None)
+        self._period = look.sync_period
+        if self._keyed_at not in (None, look.keyed_at):
+            log("rekeyed")
+        self._keyed_at = look.keyed_at
+        if look.unfinished and self._sync_at == math.inf:
+            self._sync_at = self._retries.step(_RETRY_SECONDS)
+        for peer, outlook in look.peers.items():
+            self._plan(peer, outlook)
+
+    def _plan(self, peer: str, outlook: Outlook) -> None:
+        now, prospects = uptime(), self._prospects
+        prospects.judge(peer, outlook.refusal)
+        prospects.live_until[peer] = now + outlook.live_for
+        if outlook.due_in:
+            prospects.failures.pop(peer, None)
+            self._logged.pop(("renew", peer), None)
+        if outlook.refusal or not (outlook.in_use or peer in self._wanted):
+            self._due.pop(peer, None)
+            return
+        due = max(now + outlook.due_in, self._renewals[peer].free_at)
+        # An entry that comes too early costs one look, so each peer needs few in the queue.
+        if due < self._due.get(peer, math.inf) - _LOOK_SECONDS:
+            self._due[peer] = due
+            heapq.heappush(self._queue, (due, peer))
+
+    async def _renew_some(self) -> bool:
+        """Stop soon enough for a sync to get its turn. Return whether anything was due."""
+        began, any_due = uptime(), False
+        while self._queue and self._queue[0][0] <= began and not self._prospects.outage:
+            due, peer = heapq.heappop(self._queue)
+            if self._due.get(peer) == due:
+                del self._due[peer]
+                any_due = True
+                await self._renew(peer)
+            if self._wake.is_set() or uptime() > began + _LOOK_SECONDS:
+                break
+        return any_due
+
+    async def _renew(self, peer: str) -> None:
+        longest = self._period / 4
+        try:
+            await in_thread(self._device.renew, peer, insist=True)
+        except SkaError as error:
+            self._prospects.failures[peer] = str(error)
+            self._failed("renew", peer, error)
+            if isinstance(error, Refused) and error.reason in PEER_REFUSALS:
+                longest = self._period
+            else:
+                # If the server is away, the other peers would each wait as long.
+                self._sync_at = min(self._sync_at, self._retries.step(_RETRY_SECONDS))
+        self._renewals[peer].step(longest)
+        self._to_look_at.add(peer)
+
+    def _failed(self, task: str, peer: str, error: SkaError | str) -> None:
         self._metrics.failures.labels(task).inc()
-        if self._logged.get(task + peer) != str(error):
+        if self._logged.get((task, peer)) != str(error):
             log(f"cannot {task}", logging.WARNING, peer=peer or None, reason=str(error))
-        self._logged[task + peer] = str(error)
+        self._logged[task, peer] = str(error)

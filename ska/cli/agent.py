@@ -28,7 +28,7 @@ def agent_options(parser: argparse.ArgumentParser) -> None:
         "--metrics", metavar="HOST:PORT", help="also serve /health and /metrics here, without TLS"
     )
     parser.add_argument(
-        "--rekey-every", metavar="TIME", help="such as 12h or 7d, or never (default: 30d)"
+        "--rekey-every", metavar="TIME", help="such as 12h or 7d, or never (default: 1d)"
     )
     parser.add_argument(
         "--close",

@@ -190,8 +190,11 @@ class Device:
             return keys
         raise refusals.explain(Reason.UNKNOWN_LINK, peer)
 
-    def renew(self, peer: str | None = None) -> None:
-        """Open a link to `peer` if one is missing or due, so that issuing need not wait."""
+    def renew(self, peer: str | None = None, *, insist: bool = False) -> None:
+        """Open a link to `peer` if one is missing or due, so that issuing need not wait.
+
+        While the old link is live, a failure is raised only with `insist`.
+        """
         peer = self._peer(peer)
         with self._home.files() as files:
             view = self._view(files, peer)
@@ -202,7 +205,7 @@ class Device:
         _check_allowed(view, peer)
         usable = view.links.for_issuing(1, view.now, cut_off=False)
         if not usable or self._is_due(view, peer):
-            self._renew(peer, 1, urgent=not usable)
+            self._renew(peer, 1, urgent=insist or not usable)
 
     def link(self, peer: str | None = None) -> Link | None:
         """Return the link on which the next key would be issued, with no call to the server.

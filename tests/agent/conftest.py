@@ -1,6 +1,7 @@
 import pytest
 
 from ska.agent.throwaway import AgentProcess
+from tests.agent.network import Network
 from tests.agent.support import client, home_of
 from tests.harness import Deployment
 
@@ -14,6 +15,12 @@ def site(tmp_path_factory):
         site.alice = site.enter_context(AgentProcess(site.homes["alice"]))
         site.bob = site.enter_context(AgentProcess(site.homes["bob"]))
         yield site
+
+
+@pytest.fixture
+def network(tmp_path):
+    with Network(tmp_path) as made:
+        yield made
 
 
 @pytest.fixture

@@ -1,11 +1,15 @@
 """Hosts in namespaces of their own, with wireguard-go, around a router with the key server."""
 
 import os
+import re
 import shutil
+import signal
 import subprocess
+import tempfile
 from base64 import b64encode
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,8 +17,9 @@ from bench.net import Namespace, Unavailable
 from ska.agent.outputs.wireguard import report
 from ska.agent.throwaway import AGENT, AgentProcess
 from ska.server.throwaway import ServerProcess
-from tests.agent.support import home_of, wait_for
+from tests.agent.support import client, home_of, wait_for
 from tests.harness import Deployment
+from tests.harness.commands import ska
 
 URL = "https://10.99.0.1:8443"
 # What the systemd unit leaves the agent.
@@ -44,21 +49,79 @@ def random_key():
     return b64encode(os.urandom(32)).decode()
 
 
+@contextmanager
+def pinging(space, address, interval=0.02):
+    """Afterwards, `sent` counts the pings up to the last that was answered, and `lost` the gaps."""
+    pings = SimpleNamespace()
+    with tempfile.NamedTemporaryFile("w") as file:
+
+        def answered():
+            text = Path(file.name).read_text()
+            return {int(n) for n in re.findall(r"bytes from .* icmp_seq=(\d+) ", text)}
+
+        with space.entered():
+            ping = subprocess.Popen(["ping", "-n", "-i", str(interval), address], stdout=file)
+        try:
+            wait_for(answered)
+            yield pings
+            before = max(answered())
+            wait_for(lambda: max(answered()) > before + 5)
+        finally:
+            ping.send_signal(signal.SIGINT)
+            ping.wait()
+        pings.sent = max(answered())
+        pings.lost = pings.sent - len(answered())
+
+
+def wait_for_keys(one, other, count):
+    keys = set()
+    wait_for(lambda: keys.add(one.shared_key(other)) or len(keys - {None}) >= count)
+    return keys - {None}
+
+
 class Network(ExitStack):
     def __init__(self, scratch):
         super().__init__()
         self.scratch = scratch
         self.hosts = []
+        self.command = CONFINED
 
-    def start(self, **settings):
+    def route(self):
         self.router = self.enter_context(namespace())
         self.router.sysctl("ipv4.ip_forward", 1)
         self.router.run("ip", "address", "add", "10.99.0.1/32", "dev", "lo")
-        self.site = self.enter_context(Deployment(self.scratch, urls=[URL], **settings))
+
+    def start(self, components=dict, **settings):
+        """`components` starts what the key server needs beside it, and returns its settings."""
+        self.route()
+        with self.router.entered():
+            settings |= components()
+            self.site = self.enter_context(Deployment(self.scratch, urls=[URL], **settings))
         self.site.wire = None
-        self.process = ServerProcess(self.site.path, URL, "--workers", "1")
-        self.callback(self.process.kill)
+        self.serve(ServerProcess(self.site.path, URL, "--workers", "1"))
+
+    def serve(self, process):
+        self.process = process
+        self.callback(process.kill)
         self.start_server()
+
+    def second_node(self):
+        """Return the directory of a running node that no device talks to."""
+        path = shutil.copytree(self.site.path, self.scratch / "second-node")
+        node = ServerProcess(path, "https://10.99.0.1:8444", "--listen", "10.99.0.1:8444")
+        with self.router.entered():
+            self.enter_context(node)
+        return path
+
+    def enrol(self, name):
+        with self.router.entered():
+            return home_of(self.site, name)
+
+    def agent(self, host, *options, command=None):
+        with host.space.entered():
+            agent = AgentProcess(host.home, *options, command=command or self.command)
+        self.callback(agent.stop)
+        return agent
 
     def start_server(self):
         with self.router.entered():
@@ -90,9 +153,8 @@ class Host:
         self.up()
         self.public_key = self.show("public-key").strip()
         with self.space.entered():
-            self.home = home_of(network.site, name)
-            self.agent = AgentProcess(self.home, command=CONFINED)
-        network.callback(self.agent.stop)
+            self.home = network.enrol(name)
+        self.agent = network.agent(self)
 
     def up(self):
         with self.space.entered():
@@ -127,7 +189,8 @@ class Host:
         self.peers[peer.name] = f'"{peer.public_key}"'
 
     def configure(self, period=1, max_age=60):
-        lines = [f"[wireguard.{self.interface}]", f"period = {period}", f"max_age = {max_age}"]
+        lines = [f"[wireguard.{self.interface}]"]
+        lines += [f"period = {period}", f"max_age = {max_age}"] if period else []
         lines += [f"peers.{name} = {value}" for name, value in self.peers.items()]
         (self.home / "agent/agent.toml").write_text("\n".join(lines))
 
@@ -135,6 +198,19 @@ class Host:
         self.configure(**timing)
         with self.space.entered():
             self.agent.start()
+
+    def get(self, path):
+        with self.space.entered(), client(self.agent) as http:
+            return http.get(path)
+
+    def ska(self, *words):
+        with self.space.entered():
+            done = ska(*words, "--home", self.home)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def pinging(self, peer):
+        return pinging(self.space, peer.inner)
 
     def key(self, peer):
         return self.about(peer, "preshared-keys")

@@ -1,3 +1,4 @@
+import re
 import ssl
 from functools import partial
 
@@ -36,3 +37,15 @@ def client(agent, context=None):
         trust_env=False,
         timeout=60,
     )
+
+
+def etsi_agree(issuer_get, issuer, collector_get, collector):
+    keys = issuer_get(f"/api/v1/keys/{collector}/enc_keys").raise_for_status().json()
+    return (
+        collector_get(f"/api/v1/keys/{issuer}/dec_keys?key_ID={keys['keys'][0]['key_ID']}").json()
+        == keys
+    )
+
+
+def metric(text, name):
+    return float(re.search(rf"(?m)^ska_agent_{re.escape(name)} (.*)", text)[1])

@@ -14,9 +14,9 @@ def load(tmp_path, text):
     return config.load(tmp_path / "agent.toml", "alice")
 
 
-def test_defaults_are_loopback_monthly_and_two_minutes(tmp_path):
+def test_defaults_are_loopback_daily_and_two_minutes(tmp_path):
     loaded = load(tmp_path, f'\ufeff{PEERS}Bob = " {ONE} "\n'.replace("\n", "\r\n"))
-    assert (loaded.listen.host, loaded.rekey_every) == ("127.0.0.1", 30 * 86_400)
+    assert (loaded.listen.host, loaded.rekey_every) == ("127.0.0.1", 86_400)
     assert loaded.wireguard == (("wg0", 51900, (120, 180), (("bob", bytes([1]) * 32, None),)),)
 
 

@@ -126,16 +126,6 @@ def test_ends_that_start_together_use_one_key_a_period(world):
     assert world.installed[ISSUER] == world.installed[COLLECTOR]
 
 
-def test_a_new_link_is_used_at_once(world):
-    world.run(10)
-    for link_id, taken in ((1, 1), (2, 2)):
-        for end in world.ends:
-            end.note_link(link_id)
-        world.run(10)
-        assert world.taken == [taken, taken]
-        world.links = [Link.plant(2, 0, 10**9, Secret(bytes(32)))] * 2
-
-
 @pytest.mark.parametrize("public_end", [ISSUER, COLLECTOR])
 @pytest.mark.parametrize("restarted", [ISSUER, COLLECTOR])
 def test_one_end_behind_nat_is_enough(world, public_end, restarted):

@@ -12,21 +12,9 @@ from ska.agent.outputs.wireguard import tool
 from ska.agent.throwaway import AGENT, AgentProcess
 from ska.common import files
 from ska.protocol.crypto.secret import Secret
-from tests.agent.network import CONFINED, Network, random_key
+from tests.agent.network import CONFINED, random_key, wait_for_keys
 from tests.agent.support import DAMAGE, client, wait_for
 from tests.harness.commands import refused, ska, ska_json
-
-
-@pytest.fixture
-def network(tmp_path):
-    with Network(tmp_path) as made:
-        yield made
-
-
-def wait_for_keys(one, other, count):
-    keys = set()
-    wait_for(lambda: keys.add(one.shared_key(other)) or len(keys - {None}) >= count)
-    return keys - {None}
 
 
 def test_keys_are_refreshed_with_many_peers_and_a_new_handshake_uses_them(network):
@@ -198,7 +186,8 @@ def test_with_the_key_server_down_from_the_start_no_packet_passes(network):
 
     for host in network.hosts:
         host.start()
-    wait_for(lambda: "key server" in str([alice.status(bob), bob.status(alice)]))
+    for host, peer in ((alice, bob), (bob, alice)):
+        wait_for(lambda: "reach the key server" in str(host.status(peer)))  # noqa: B023
     assert not any((alice.reaches(bob), bob.reaches(alice)))
     assert alice.handshake(bob) == 0
     assert len({alice.key(bob), bob.key(alice), "(none)"}) == 3
@@ -210,7 +199,7 @@ def test_with_the_key_server_down_from_the_start_no_packet_passes(network):
 
 
 def test_a_revoked_peer_is_cut_off_and_no_other(network):
-    network.start(link_lifetime=6)
+    network.start()
     alice, bob = network.pair()
     carol = network.host("carol")
     alice.add_peer(carol)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from ska.agent.consumers.queues import MAX_PER_REQUEST, Queues, Threads
-from ska.agent.links import outgoing_link
 from ska.agent.metrics import Metrics
 from ska.agent.outputs.wireguard.refresh import SESSION_KEY_BYTES
 from ska.device import Device
@@ -66,10 +65,10 @@ class Keys:
             self._device.renew(peer)
             return []
 
-        link = await self._readers.run(outgoing_link, self._device, peer)
+        link = await self._readers.run(self._device.link, peer)
         if not (link and link.unissued):
             await self._queues.join(peer, renew, [])
-            link = await self._readers.run(outgoing_link, self._device, peer)
+            link = await self._readers.run(self._device.link, peer)
         return link.unissued if link else 0
 
     async def peers(self) -> list[str]:

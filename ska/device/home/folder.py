@@ -217,6 +217,11 @@ class Files(Locked):
     def linked(self) -> list[str]:
         return self._named(_LINKS)
 
+    def link_versions(self) -> dict[str, object]:
+        """For each peer, a value that changes when its links do."""
+        found = ((peer, os.lstat(os.path.join(self.path, peer + _LINKS))) for peer in self.linked())
+        return {peer: (stat.st_ino, stat.st_ctime_ns, stat.st_size) for peer, stat in found}
+
     def pinned(self) -> list[str]:
         return self._named(_PIN)
 

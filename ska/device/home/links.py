@@ -58,10 +58,10 @@ class Held(NamedTuple):
         valid = self.left(now) > 0 and self.created <= now.server + MAX_SKEW
         return valid and self.link.unissued >= count
 
-    def is_due(self, now: Moment, lifetime: int) -> bool:
+    def due_in(self, now: Moment, lifetime: int) -> float:
         """A little before a third of its life, so that two whole thirds are always left."""
         margin = min(2 * SYNC_SECONDS, self.life / 50)
-        return self.left(now) <= self.life * 2 / 3 + margin or self.life > lifetime
+        return 0 if self.life > lifetime else max(self.left(now) - self.life * 2 / 3 - margin, 0)
 
     def aged(self, now: Moment, certain: float) -> "Held | None":
         """Return None if it must be erased by `certain`, a running time that has surely come."""
@@ -118,12 +118,13 @@ class Links(NamedTuple):
         return self if old else None
 
     def is_due(self, now: Moment, lifetime: int) -> bool:
+        return not self.due_in(now, lifetime)
+
+    def due_in(self, now: Moment, lifetime: int) -> float:
         newest = self.successor or self.outgoing
-        return (
-            not newest
-            or not newest.can_issue(1, now)
-            or newest.is_due(now, min(lifetime, self.lifetime or lifetime))
-        )
+        if not newest or not newest.can_issue(1, now):
+            return 0
+        return newest.due_in(now, min(lifetime, self.lifetime or lifetime))
 
     def issuing_on(self, new: Held) -> "Links":
         links = self._replace(in_use=True, verdict=None, lifetime=new.life)

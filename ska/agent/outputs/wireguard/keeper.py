@@ -9,13 +9,13 @@ import ipaddress
 import logging
 import os
 import socket
-import sys
 import time
 from collections.abc import Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from ska.agent.links import Prospects, uptime
 from ska.agent.metrics import Metrics
 from ska.agent.outputs.wireguard import refresh, tool
 from ska.agent.outputs.wireguard.channel import Channel, Destination
@@ -25,17 +25,10 @@ from ska.agent.outputs.wireguard.settings import Peer, WireGuard
 from ska.common.logs import log, logger
 from ska.common.threads import in_thread
 from ska.device import Device
-from ska.errors import AuthenticationFailed, ConfigError, Refused, SkaError
+from ska.errors import AuthenticationFailed, ConfigError, SkaError
 from ska.protocol.crypto.secret import Secret
 
 _RESOLVE_SECONDS = 60
-
-
-def _now() -> float:
-    if sys.platform == "linux":
-        # A key also ages while the machine sleeps.
-        return time.clock_gettime(time.CLOCK_BOOTTIME)
-    return time.monotonic()
 
 
 @dataclass
@@ -46,6 +39,8 @@ class _Tunnel:
     written: Secret | None = None
     closed: bool = True
     installed_at: float | None = None
+    written_on: float = 0
+    """By the wall clock, which is how WireGuard dates its handshakes."""
     handshake_before: int = 0
     cut: bool = False
     """Whether to discard the traffic keys with the next write."""
@@ -57,7 +52,9 @@ class _Tunnel:
 
 
 class Keeper:
-    def __init__(self, settings: WireGuard, device: Device, metrics: Metrics) -> None:
+    def __init__(
+        self, settings: WireGuard, device: Device, prospects: Prospects, metrics: Metrics
+    ) -> None:
         self.problem = ""
         """Why the interface cannot be kept, if it cannot."""
         self._settings = settings
@@ -71,8 +68,10 @@ class Keeper:
         self._channel = Channel(self._receive)
         self._tasks: set[asyncio.Task[None]] = set()
         self._wake = asyncio.Event()
+        self._prospects = prospects
+        prospects.listeners.add(self._wake.set)
         self._stopping = False
-        self._started_at = _now()
+        self._started_at = uptime()
 
     async def start(self) -> None:
         """Close every tunnel, then open the port. Raise if either cannot be done."""
@@ -94,7 +93,11 @@ class Keeper:
         """Return after `stop`, with no write under way."""
         while not self._stopping:
             for tunnel in self._tunnels.values():
-                self._act(tunnel, tunnel.end.tick(_now()), None)
+                refused = tunnel.peer.name in self._prospects.refusals
+                if tunnel.end.barred != refused:
+                    tunnel.end.bar(refused)
+                    tunnel.cut, tunnel.failure = tunnel.cut or refused, ""
+                self._act(tunnel, tunnel.end.tick(uptime()), None)
             self._wake.clear()
             try:
                 self._channel.mark((await self._reconcile()).fwmark)
@@ -112,19 +115,6 @@ class Keeper:
         self._stopping = True
         self._channel.close()
         self._wake.set()
-
-    def judge(self, peer: str, link: int | Refused) -> None:
-        """Take in the id of the live link to `peer`, or the key server's refusal of one."""
-        if not (tunnel := self._tunnels.get(peer)):
-            return
-        refused = isinstance(link, Refused)
-        if tunnel.end.barred != refused:
-            tunnel.end.bar(refused)
-            tunnel.cut |= refused
-            tunnel.failure = str(link) if refused else ""
-            self._wake.set()
-        if isinstance(link, int):
-            tunnel.end.note_link(link)
 
     def rows(self) -> list[Row]:
         return [
@@ -183,7 +173,7 @@ class Keeper:
         own, timing = Party(self._device.name, public_key), self._settings.timing
         for peer in self._settings.peers:
             theirs = Party(peer.name, peer.public_key)
-            end = refresh.begin(own, private_key, theirs, timing, os.urandom, _now())
+            end = refresh.begin(own, private_key, theirs, timing, os.urandom, uptime())
             self._tunnels[peer.name] = _Tunnel(peer, end)
         self._routes = {tunnel.end.header: tunnel for tunnel in self._tunnels.values()}
         self._private_key = private_key
@@ -196,7 +186,8 @@ class Keeper:
         elif closed:
             event, level = "closed", logging.INFO if tunnel.closed else logging.WARNING
         else:
-            event, level, tunnel.installed_at = "installed", logging.INFO, began
+            event, level, tunnel.installed_at = "installed", logging.INFO, uptime()
+            tunnel.written_on = began
         tunnel.written, tunnel.closed, tunnel.handshake_before = key, closed, seen.handshake_at
         self._metrics.writes.labels(self._name, event).inc()
         log("preshared key", level, event=event, interface=self._name, peer=tunnel.peer.name)
@@ -204,11 +195,11 @@ class Keeper:
     def _receive(self, datagram: bytes, source: Destination) -> None:
         try:
             tunnel = self._routes[datagram[: refresh.HEADER_BYTES]]
-            action = tunnel.end.receive(datagram, _now()) if tunnel.seen else None
+            action = tunnel.end.receive(datagram, uptime()) if tunnel.seen else None
         except (KeyError, AuthenticationFailed):
             self._metrics.strays.labels(self._name).inc()
             return
-        tunnel.heard_at = _now()
+        tunnel.heard_at = uptime()
         self._act(tunnel, action, source)
 
     def _act(self, tunnel: _Tunnel, action: Action, source: Destination | None) -> None:
@@ -234,13 +225,12 @@ class Keeper:
             else:
                 bits = 8 * refresh.SESSION_KEY_BYTES
                 (key,) = await in_thread(device.sessions, peer, 1, bits=bits, renew=False)
-            if not tunnel.end.barred:
-                tunnel.failure = ""
+            tunnel.failure = ""
         except SkaError as error:
             tunnel.failure = str(error)
         except Exception:
             logger.exception("taking a key failed")
-        self._act(tunnel, tunnel.end.finish(key, _now()), source)
+        self._act(tunnel, tunnel.end.finish(key, uptime()), source)
 
     def _address(self, tunnel: _Tunnel) -> Destination | None:
         if address := tunnel.peer.address:
@@ -262,15 +252,24 @@ class Keeper:
             await asyncio.sleep(_RESOLVE_SECONDS if known else self._settings.timing.pause)
 
     def _problem(self, tunnel: _Tunnel) -> str:
-        timing, now = self._settings.timing, _now()
+        timing, now = self._settings.timing, uptime()
         if tunnel.seen is None:
             return f"{self._name} has no peer with this public key; compare it with `wg show`"
-        if tunnel.failure:
-            return tunnel.failure
+        prospects, peer = self._prospects, tunnel.peer.name
+        keyed_at = tunnel.end.keyed_at
+        late = now > (self._started_at if keyed_at is None else keyed_at + timing.period) + 2
+        if cause := prospects.refusals.get(peer) or tunnel.failure:
+            return cause
+        if (late or keyed_at is None) and (cause := prospects.obstacle(peer)):
+            return cause
         if now - tunnel.heard_at > 2 * timing.heartbeat and now - self._started_at > timing.pause:
             return (
                 "no word from its agent; check that it runs, that each end lists the other's name "
                 f"and public key, and that UDP port {self._settings.port} is open"
+            )
+        if late:
+            return (
+                prospects.outage or f"its agent has agreed no key yet; see `ska status` on {peer}"
             )
         return ""
 
@@ -292,7 +291,7 @@ def _has_shaken_hands(tunnel: _Tunnel) -> bool:
         return False
     # `wg` gives whole seconds, so a handshake from just before the write is told apart by value.
     latest = tunnel.seen.handshake_at
-    return latest != tunnel.handshake_before and latest >= int(tunnel.installed_at)
+    return latest != tunnel.handshake_before and latest >= int(tunnel.written_on)
 
 
 def _host(endpoint: str) -> str:

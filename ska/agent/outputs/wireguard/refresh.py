@@ -140,8 +140,6 @@ class End(ABC):
         self._nonce_at = now
         self._round: _Round | None = None
         self._taking: tuple[Message, float] | None = None
-        self._link: int | None = None
-        self._used_link: int | None = None
         self._quiet_until = now
         self._spoke_at = now - timing.heartbeat
 
@@ -183,10 +181,6 @@ class End(ABC):
             self._close()
             self._round = None
         self.barred = barred
-
-    def note_link(self, link: int) -> None:
-        """Learn the id of the link that this device now issues on."""
-        self._link = link
 
     @abstractmethod
     def _state(self, now: float) -> Send: ...
@@ -238,9 +232,8 @@ class Issuer(End):
     _ROLES = b"issuer", b"collector"
 
     def _due(self, now: float) -> bool:
-        # The collector may have installed a key whose receipt was lost. And it should fetch a new
-        # link while the key server is known to be there.
-        return self._round is not None or self._link != self._used_link or super()._due(now)
+        # The collector may have installed a key whose receipt was lost.
+        return self._round is not None or super()._due(now)
 
     def _state(self, now: float) -> Send:
         if announced := self._round:
@@ -267,7 +260,6 @@ class Issuer(End):
 
     def _finish(self, key: SessionKey, cause: Message, began: float, now: float) -> Send:
         self._round = self._derive(key, cause.nonce, began)  # I4
-        self._link = self._used_link = keyid.parse(key.id).link
         return self._state(now)
 
 

@@ -1,12 +1,12 @@
 """What the agent leaves on disk about its tunnels, for `ska status` and `ska agent --close`."""
 
-import time
 from base64 import b64decode
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ska.agent import folder as stored
 from ska.agent.folder import REPORT, SPARE_REPORT, Folder
+from ska.agent.links import uptime
 from ska.common.documents import Json
 from ska.errors import StorageError
 
@@ -17,7 +17,7 @@ class Row(NamedTuple):
     public_key: str
     period: float
     installed_at: float | None = None
-    """When the latest real key went in, as a Unix time."""
+    """When the latest real key went in, in seconds since the boot."""
     closed: bool = True
     """Whether a random key has gone in since."""
     handshake: bool = False
@@ -69,7 +69,7 @@ def describe(home: str) -> list[dict[str, object]]:
         report = None
     if report is None:
         return []
-    now, ended = time.time(), ""
+    now, ended = uptime(), ""
     if report.stopped:
         ended = "the agent is not running"
     elif not folder.is_claimed():
@@ -79,7 +79,7 @@ def describe(home: str) -> list[dict[str, object]]:
             "interface": row.interface,
             "peer": row.peer,
             "state": "stale" if ended else row.state(now),
-            "key_age": None if (age := row.key_age(now)) is None else max(0, int(age)),
+            "key_age": None if (age := row.key_age(now)) is None or age < 0 else int(age),
             "handshake": row.handshake,
             "problem": ended or row.problem or None,
         }
