@@ -39,7 +39,7 @@ def test_an_address_needs_no_port(tmp_path, text, address):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("format = 2", "format is not the number 1"),
+        ("format = 2", "format is not a number up to 1"),
         ('listn = "x:1"', "did you mean listen"),
         ("listen = 8014", "must be an address"),
         ('listen = "localhost"', "not an address"),
