@@ -74,6 +74,7 @@ class Device:
         self._timeout = timeout
         self._callers: dict[int, Caller] = {}
         self._watchers: dict[int, Transport] = {}
+        self._watched_by: object = None
         self._gave_up: dict[str, Moment] = {}
 
     @classmethod
@@ -248,6 +249,15 @@ class Device:
 
         with self._home.files() as files:
             state = files.state()
+        # A sync may bring more URLs, and a replacement in this home another certificate.
+        way = state.urls, state.credential_check
+        if (
+            way != self._watched_by
+            and not self._transport
+            and (old := self._watchers.pop(os.getpid(), None))
+        ):
+            old.close()
+        self._watched_by = way
         if os.getpid() not in self._watchers:
             self._watchers[os.getpid()] = self._transport or calls.connect(
                 self._home, state, watching=True
