@@ -65,10 +65,12 @@ class Deployment:
                     device_id, name = os.urandom(len(model.id)), f"d{os.urandom(8).hex()}"
                     terms = model.read_terms()._replace(device_id=device_id, name=name)
                     row = model._replace(id=device_id, name=name, terms=terms.encode())
-                    records.devices.put([records.devices.holding(row, keys)], {device_id: identity})
-                    link = LinkRow(device_id, THE_SERVER, 1, expires)
+                    public = {device_id: identity._replace(device=device_id)}
+                    records.devices.put([records.devices.holding(row, keys)], public)
+                    link = LinkRow(device_id, THE_SERVER, 1, expires, fetched=1)
                     state = Secret(os.urandom(_LINK_STATE_BYTES))
                     records.links.rows.add(records.links.holding(link, state))
+                    records.decisions.add(now, "enrolment", row)
                     records.audit.add(now, "invited", name)
                     records.audit.add(now, "enrolled", name)
 
@@ -84,6 +86,19 @@ class Deployment:
         with Device.open(self._scratch / self._choice(self._peers)) as peer:
             timed(partial(agree, self.hub, peer))(cell)
 
+    def page(self, cell: Cell) -> None:
+        # A full page at either size: the small store's names all come after these.
+        after = self._choice(("d0", "d4", "d8", "dc"))
+        timed(partial(self._server.devices, after=after, limit=SMALL))(cell)
+
+    def invite(self, cell: Cell) -> None:
+        timed(partial(self._invite, next(self._names)))(cell)
+
+    def regroup(self, cell: Cell) -> None:
+        name = self._choice(self._peers)
+        timed(partial(self._server.group_add, "extra", [name]))(cell)
+        self._server.group_remove("extra", [name])
+
 
 def scale(race: Race, args: argparse.Namespace) -> None:
     for size, devices, peers in ("small", SMALL, SMALL), ("large", args.devices, args.peers):
@@ -98,5 +113,7 @@ def scale(race: Race, args: argparse.Namespace) -> None:
         race.add(f"enrolment-{size}", deployment.enrolment, 3, **params)
         race.add(f"link-{size}", deployment.link, 3, **params)
         race.add(f"key-{size}", deployment.key, 30, **params)
+        for name in ("page", "invite", "regroup"):
+            race.add(f"{name}-{size}", getattr(deployment, name), 5, **params)
     # Or the first runs would wait for the kernel to write out the set-up.
     os.sync()

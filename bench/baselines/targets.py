@@ -35,6 +35,12 @@ WORK = {
     "link-small": "link, {peers} peers",
     "key-large": "Key, {peers:,} peers",
     "key-small": "key, {peers} peers",
+    "page-large": "Page of devices, {devices:,} devices",
+    "page-small": "page, {devices} devices",
+    "invite-large": "Invite, {devices:,} devices",
+    "invite-small": "invite, {devices} devices",
+    "regroup-large": "Change of groups, {devices:,} devices",
+    "regroup-small": "change of groups, {devices} devices",
 }
 
 
@@ -70,6 +76,9 @@ GOALS = (
     Goal("scale", "enrolment-large", "enrolment-small", 1.5, faster=False),
     Goal("scale", "link-large", "link-small", 1.5, faster=False),
     Goal("scale", "key-large", "key-small", 1.5, faster=False),
+    Goal("scale", "page-large", "page-small", 2, faster=False),
+    Goal("scale", "invite-large", "invite-small", 2, faster=False),
+    Goal("scale", "regroup-large", "regroup-small", 2, faster=False),
 )
 
 _PROTOTYPE = (

@@ -157,7 +157,8 @@ def test_missing_baselines_are_named_and_the_rest_runs(peers, monkeypatch, tmp_p
 def test_scale_compares_each_operation_with_a_small_deployment(peers):
     cells, _ = peers("--part scale --devices 200 --peers 12")
     assert set(ratios(cells)) == {
-        (f"{w}-large", f"{w}-small") for w in ("enrolment", "link", "key")
+        (f"{w}-large", f"{w}-small")
+        for w in ("enrolment", "link", "key", "page", "invite", "regroup")
     }
     assert (cells["key-large"]["devices"], cells["key-large"]["peers"]) == (200, 12)
 

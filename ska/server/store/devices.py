@@ -82,7 +82,7 @@ class Devices:
         self, after: str, limit: int, prefix: str, status: str, group: str
     ) -> list[Checked[DeviceRow]]:
         """Return about `limit` rows, in order, that may fit. The last name has all its rows."""
-        where, values = starting(prefix)
+        where, values = starting(prefix, after)
         # By the name too, or a device would pass for a token if its `uses` were changed.
         where += " AND (uses IS NULL OR name NOT LIKE '%*%')"
         if status in (ACTIVE, INVITED, SUSPENDED, REVOKED):
@@ -93,7 +93,7 @@ class Devices:
                 [*values, f"% {group} %"],
             )
         order = "ORDER BY name, invited"
-        found = self.rows.survey(f"name > ? AND {where} {order} LIMIT {limit}", after, *values)
+        found = self.rows.survey(f"{where} {order} LIMIT {limit}", *values)
         if len(found) == limit:
             last = found[-1].row.name
             found = [each for each in found if each.row.name != last]
@@ -101,9 +101,9 @@ class Devices:
         return found
 
     def tokens(self, prefix: str, after: str, limit: int) -> list[DeviceRow]:
-        where, values = starting(prefix)
-        where = f"uses IS NOT NULL AND name > ? AND {where} ORDER BY name LIMIT {limit}"
-        return [row for row, sound, _ in self.rows.survey(where, after, *values) if sound]
+        where, values = starting(prefix, after)
+        where = f"uses IS NOT NULL AND {where} ORDER BY name LIMIT {limit}"
+        return [row for row, sound, _ in self.rows.survey(where, *values) if sound]
 
     def has_other_admin(self, leaving: DeviceRow) -> bool:
         found = self.rows.survey("role = 'admin' AND id <> ?", leaving.id)
@@ -214,9 +214,11 @@ class Devices:
         return found[0].row if found else None
 
 
-def starting(prefix: str) -> tuple[str, list[str]]:
+def starting(prefix: str, after: str) -> tuple[str, list[str]]:
     """Names sort by their bytes, and `~` comes after every letter of one."""
-    return ("name >= ? AND name < ?", [prefix, prefix + "~"]) if prefix else ("TRUE", [])
+    # One lower bound, as SQLite might start its search from the lesser of two.
+    where, start = ("name >= ?", prefix) if prefix > after else ("name > ?", after)
+    return (f"{where} AND name < ?", [start, prefix + "~"]) if prefix else (where, [start])
 
 
 def damaged(name: str) -> DamagedRecord:

@@ -21,9 +21,9 @@ class Rejoins:
         return [row for row, sound, _ in self.rows.survey("name = ?", name) if sound]
 
     def page(self, after: str, limit: int, prefix: str) -> list[RejoinRow]:
-        where, values = starting(prefix)
-        names = f"SELECT name FROM rejoins WHERE name > ? AND {where} ORDER BY name LIMIT {limit}"
-        found = self.rows.survey(f"name IN ({names}) ORDER BY name", after, *values)
+        where, values = starting(prefix, after)
+        names = f"SELECT name FROM rejoins WHERE {where} ORDER BY name LIMIT {limit}"
+        found = self.rows.survey(f"name IN ({names}) ORDER BY name", *values)
         return [row for row, sound, _ in found if sound]
 
     def each(self) -> Iterator[RejoinRow]:
