@@ -1,7 +1,7 @@
 """`ska authority`: making, protecting and replacing the key that says who is who."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from ska.common.operator.authority_file import AuthorityFile
 from ska.common.operator.desk import Desk
 from ska.errors import ConfigError, InputError, ProtocolError
 from ska.protocol import admin, labels, trust
-from ska.protocol.structures import pack, unpack
+from ska.protocol.structures import pack
 from ska.protocol.trust import Charter, Key, Power, Warrant
 
 
@@ -91,11 +91,13 @@ class Authority:
         else:
             successor = self._add(following)
         file, key = successor._current()
-        successor._sign_again(file, key, [key.public])
-        if file.charter.keys != (key.public,):
-            file = successor._publish(file, key, [key.public])
-        # An invite may have come in between.
-        successor._sign_again(file, key, [key.public])
+        is_alone = file.charter.keys == (key.public,)
+        retiring = trust.unverified_charter(file.charters[-2 if is_alone else -1]).keys
+        successor._take_over(retiring)
+        if not is_alone:
+            successor._publish(file, key, [key.public])
+            # An invite may have come in between.
+            successor._take_over(retiring)
         os.replace(following, path)
         files.sync_directory(path.parent)
         self._unlocked = None
@@ -137,6 +139,15 @@ class Authority:
         for signed in file.charters[len(published) :]:
             self._desk.ask(admin.PutCharter(signed), admin.Changed)
         if later := published[len(file.charters) :]:
+            charter = file.charter
+            for signed in later:
+                # `follow` passes over one with an old number, which must not get into the file.
+                before, charter = charter, trust.follow(charter, [signed])
+                if charter == before:
+                    raise ProtocolError(
+                        "the key server shows a charter that the authority has not signed, so it "
+                        "may be lying; nothing was signed, and its operator should be told"
+                    )
             (file := file._replace(charters=file.charters + later)).save()
             self._unlocked = file, key
         return file, key
@@ -165,29 +176,47 @@ class Authority:
         self._current()
         return authority
 
-    def _publish(self, file: AuthorityFile, key: Key, keys: Sequence[bytes]) -> AuthorityFile:
+    def _publish(self, file: AuthorityFile, key: Key, keys: Sequence[bytes]) -> None:
         signed = key.sign(labels.CHARTER, pack(file.charter.successor(keys)))
         self._desk.ask(admin.PutCharter(signed), admin.Changed)
-        return self._current()[0]
+        self._current()
+
+    def _take_over(self, retiring: Sequence[bytes]) -> None:
+        """Sign what these keys have signed by now. Whatever they sign later may be a thief's."""
+        file, key = self._unlock()
+        found = (each for page in self._unsigned_by([key.public]) for each in page)
+        ids = {trust.unverified_warrant(each).id for each in found if _is_by(retiring, each)}
+        (file := file._replace(taken_over=file.taken_over | ids)).save()
+        self._unlocked = file, key
+        self._sign_again(file, key, [key.public])
 
     def _sign_again(self, file: AuthorityFile, key: Key, staying: Sequence[bytes]) -> None:
-        """Sign what other keys of this authority have signed, and nothing that they have not."""
-        known = {public for each in file.charters for public in trust.unverified_charter(each).keys}
-        request = admin.ListWarrants(b"", tuple(map(trust.key_id, staying)))
-        while True:
-            page, warrants = self._desk.ask(request, admin.Warrants), []
-            for signed in page.signed:
-                with suppress(ProtocolError):
-                    warrants.append(unpack(Warrant, trust.verify(known, labels.WARRANT, signed)[0]))
+        """Sign what this authority stands for, and the server has under none of these keys."""
+        for page in self._unsigned_by(staying):
+            warrants = [
+                warrant
+                for signed in page
+                if (warrant := trust.unverified_warrant(signed)).id in file.taken_over
+                or _is_by(staying, signed)
+            ]
             self._put(warrants, key)
-            if not page.last:
-                return
+
+    def _unsigned_by(self, keys: Sequence[bytes]) -> Iterator[tuple[bytes, ...]]:
+        request = admin.ListWarrants(b"", tuple(map(trust.key_id, keys)))
+        while (page := self._desk.ask(request, admin.Warrants)).last:
+            yield page.signed
             request = request._replace(after=page.last)
 
     def _put(self, warrants: Sequence[Warrant], key: Key) -> None:
         for start in range(0, len(warrants), self._desk.batch):
             signed = (each.signed_by(key) for each in warrants[start : start + self._desk.batch])
             self._desk.ask(admin.PutWarrants(tuple(signed)), admin.Changed)
+
+
+def _is_by(keys: Sequence[bytes], warrant: bytes) -> bool:
+    with suppress(ProtocolError):
+        return bool(trust.verify(keys, labels.WARRANT, warrant))
+    return False
 
 
 def protect(path: Path, old: str | None, new: str | None) -> AuthorityInfo:

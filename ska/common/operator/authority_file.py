@@ -13,6 +13,7 @@ from ska.errors import AuthenticationFailed, ConfigError, InputError, Malformed
 from ska.protocol import labels, trust
 from ska.protocol.crypto.secret import KEY_BYTES, Secret
 from ska.protocol.crypto.symmetric import seal, unseal
+from ska.protocol.encoding import join, split
 from ska.protocol.structures import pack
 from ska.protocol.trust import Charter, Key
 
@@ -20,7 +21,7 @@ VARIABLE = "SKA_AUTHORITY"
 PASSPHRASE_VARIABLE = "SKA_PASSPHRASE"  # noqa: S105
 
 _FORMAT = Format({})
-_MAX_BYTES = 16 * 1024 * 1024
+_MAX_BYTES = 64 * 1024 * 1024
 # RFC 9106's second recommendation.
 _COST = {"time_cost": 3, "memory_cost": 64 * 1024, "parallelism": 4}
 
@@ -32,6 +33,8 @@ class AuthorityFile(NamedTuple):
     seed: Secret
     """Sealed, if there is a salt."""
     salt: bytes = b""
+    taken_over: frozenset[bytes] = frozenset()
+    """The ids of the warrants that retired keys had signed, for a store that is put back."""
 
     @property
     def charter(self) -> Charter:
@@ -66,6 +69,7 @@ class AuthorityFile(NamedTuple):
 
     def _encode(self) -> bytes:
         data = {"key": _text(self.seed.reveal()), "salt": _text(self.salt)}
+        data["taken_over"] = _text(join(*sorted(self.taken_over)))
         return _FORMAT.encode("", data | {"charters": list(map(_text, self.charters))}) + b"\n"
 
 
@@ -94,9 +98,8 @@ def locate(given: files.StrPath | None, deployment: bytes) -> Path:
 def load(path: Path, deployment: bytes | None = None) -> AuthorityFile:
     def read(data: Json) -> AuthorityFile:
         charters = tuple(map(b64decode, data["charters"]))
-        loaded = AuthorityFile(
-            path, charters, Secret(b64decode(data["key"])), b64decode(data["salt"])
-        )
+        seed, salt, ids = (b64decode(data[name]) for name in ("key", "salt", "taken_over"))
+        loaded = AuthorityFile(path, charters, Secret(seed), salt, frozenset(split(ids)))
         if not loaded.charter.keys:
             raise Malformed
         return loaded
