@@ -9,12 +9,12 @@ from ska.common import files
 from ska.common.operator import authority_file
 from ska.common.operator.authority import Authority
 from ska.common.operator.desk import Desk, NotDone
-from ska.errors import InputError, Malformed, Unavailable
+from ska.errors import InputError, Malformed, ProtocolError, Unavailable
 from ska.protocol import admin, invite, trust
 from ska.protocol.admin import Draft, Entry, Order, Prepared, Wanted
 from ska.protocol.crypto.secret import Secret
 from ska.protocol.invite import Invite, Vouching, read_wrap_keys
-from ska.protocol.scheme import Terms
+from ska.protocol.scheme import SCHEMES, Scheme, Terms
 from ska.protocol.trust import Power, Warrant
 
 T = TypeVar("T")
@@ -54,11 +54,12 @@ class Inviter:
             written: list[files.StrPath] = []
             entries = []
             try:
-                for (name, _), draft in zip(batch, prepared.drafts, strict=True):
+                for (name, left_over), draft in zip(batch, prepared.drafts, strict=True):
                     made.append(Made(name, Terms.decode(draft.terms).device_id, draft.expires))
                     if draft.sealed:
                         text, entry = self._complete(name, draft, prepared)
-                        written += _write(targets[name], text, replace=draft.file_is_useless)
+                        useless = bool(left_over) and draft.file_is_useless
+                        written += _write(targets[name], text, replace=useless)
                         entries.append(entry)
             except BaseException:
                 _remove(written)
@@ -76,6 +77,7 @@ class Inviter:
         terms, order = Terms.decode(draft.terms), self._order
         if terms.deployment != self._desk.deployment or not (order.uses or terms.name == name):
             raise Malformed
+        self._check_scheme(terms.scheme)
         vouching, warrants = self._vouch(name, draft, prepared)
         text = Invite(
             terms,
@@ -92,14 +94,34 @@ class Inviter:
         ).encode()
         return text, Entry(draft.sealed, warrants)
 
+    def _check_scheme(self, scheme: Scheme) -> None:
+        """From afar, a server that chose a weak one could read the device's links."""
+        ordered = self._order.scheme
+        is_safe = scheme.quantum_safe or self._desk.server_directory or ordered == "classic"
+        if (
+            not is_safe
+            or ordered not in ("", scheme.name)
+            or SCHEMES.get(scheme.name, scheme) != scheme
+        ):
+            raise ProtocolError(
+                "the key server's scheme for this invite is not the one asked for, or is not "
+                "quantum-safe; name one with --scheme, and if that fails the server may be lying"
+            )
+
     def _vouch(
         self, name: str, draft: Draft, prepared: Prepared
     ) -> tuple[Vouching | None, tuple[bytes, ...]]:
         order, powers, deployment = self._order, self._desk.own_powers(), self._desk.deployment
         if not (powers or prepared.has_authority or self._authority.path.exists()):
             return None, ()
-        # What the server's draft says of rights is signed only where the order left it open.
-        role = order.role or (draft.role if order.replace else admin.Role.DEVICE)
+        # The server's word can narrow a right that is signed, and never give one.
+        if order.replace and not order.role and draft.role.invites:
+            limit = f" --prefix {draft.prefix}" if draft.prefix else ""
+            raise InputError(
+                f"the key server says that {name} may invite; "
+                f"if so, add --role {draft.role}{limit}, and else --role device"
+            )
+        role = order.role or admin.Role.DEVICE
         prefix = draft.prefix if order.prefix is None and order.replace else order.prefix or ""
         if powers and not (order.replace or role.invites):
             charter, signer = trust.follow(powers[0], prepared.charters), powers[1]

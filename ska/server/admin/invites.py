@@ -245,12 +245,18 @@ def _with_warrants(
     row: DeviceRow,
     warrants: tuple[bytes, ...],
 ) -> DeviceRow:
-    """The server needs no trust in them. It keeps out those that would only fail at a peer."""
+    """Keep out those that would fail at a peer, or that were signed for something else."""
     role, cards = Role(row.role), records.cards
     if not charter:
         raise ConfigError("the store has lost its authority; run `ska authority adopt`")
     try:
         if len(warrants) != 1 + role.invites:
+            raise AuthenticationFailed
+        # Cards are public, and a copy of another's warrant would take that one's place.
+        bodies = list(map(trust.unverified_warrant, warrants))
+        if any(cards.warrants.any("id = ?", each.id) for each in bodies):
+            raise AuthenticationFailed
+        if any((each.power, each.name) != (Power.ADMIN, row.prefix) for each in bodies[1:]):
             raise AuthenticationFailed
         by_admin = bool(actor.row) and not (row.standby or role.invites)
         above = cards.chain(actor.row.signing) if actor.row and by_admin else ()
