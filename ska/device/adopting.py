@@ -7,6 +7,7 @@ from ska.common.documents import Damaged
 from ska.device import cards
 from ska.device.calls import Caller
 from ska.device.home.folder import card_change, state_change
+from ska.device.home.links import GONE
 from ska.device.home.state import Trust
 from ska.errors import InputError, Refused
 from ska.protocol import trust
@@ -83,11 +84,7 @@ def _contradiction(caller: Caller, own: Trust) -> str:
         for name in files.pinned():
             with suppress(Damaged):
                 pin, verdict = files.pin(name), files.links(name).verdict
-                if (
-                    pin
-                    and not pin.revoked
-                    and verdict not in (Reason.PEER_REVOKED, Reason.PEER_REPLACED)
-                ):
+                if pin and not pin.revoked and verdict not in GONE:
                     pins[name] = pin.fingerprint
     names = list(pins)
     for start in range(0, len(names), _PAGE):

@@ -6,7 +6,7 @@ from contextlib import suppress
 from ska.common.documents import Damaged
 from ska.device.home.contact import Moment
 from ska.device.home.folder import Changes, Files, links_change, pin_change
-from ska.device.home.links import Held, Links
+from ska.device.home.links import GONE, Held, Links
 from ska.device.home.pins import Pin
 from ska.device.home.state import Pending, Recovery, State, Waiting
 from ska.errors import Malformed, Refused
@@ -84,7 +84,9 @@ class Effects:
         # Unless the link is installed, the server must hear that it is lost.
         self.state = self.state._replace(agenda=agenda.stating(peer))
         fetched, pin, held = unpack(Fetched, result), self._files.pin(peer), self._files.links(peer)
-        if held.verdict is Reason.PEER_REVOKED or (pin and pin.revoked):
+        if held.verdict in GONE:
+            raise Refused(held.verdict)
+        if pin and pin.revoked:
             raise Refused(Reason.PEER_REVOKED)
         # On first contact the call holds the keys that were checked. One from 0.1 has none.
         new_pin = Pin(*split(self._saved.context[links.LINK_ID_BYTES :]) or [fetched.identity])

@@ -21,7 +21,7 @@ from ska.device.home.folder import (
     links_change,
     state_change,
 )
-from ska.device.home.links import Held, Links
+from ska.device.home.links import GONE, Held, Links
 from ska.device.home.state import ENROL, OwnPrekey, Recovery, State, Trust
 from ska.device.transport import Transport
 from ska.errors import InputError, Refused, StorageError, Unavailable
@@ -128,8 +128,8 @@ def _replace(invitation: Invite, name: str, home: Home, way: Way) -> bool:
             kept = Links()
             with suppress(Damaged):
                 held = old.links(peer)
-                revoked = held.verdict if held.verdict is Reason.PEER_REVOKED else None
-                kept = Links(in_use=held.in_use, verdict=revoked)
+                gone = held.verdict if held.verdict in GONE else None
+                kept = Links(in_use=held.in_use, verdict=gone)
             changes = links_change(peer, kept) | changes
         old.replace({CREDENTIAL: invitation.credential.reveal()})
         old.save(changes)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from ska.device import cards, exchanges, refusals
 from ska.device.calls import Caller
 from ska.device.home.folder import links_change, pin_change, state_change
-from ska.device.home.links import Links
+from ska.device.home.links import GONE, Links
 from ska.device.home.pins import Pin
 from ska.errors import Refused
 from ska.protocol import links, prekeys
@@ -107,7 +107,7 @@ def _fetch(caller: Caller, peer: str, link_id: int) -> None:
 def _offer(caller: Caller, peer: str) -> None:
     with caller.home.files() as files:
         pinned, held = files.pin(peer), files.links(peer)
-    if held.verdict is Reason.PEER_REVOKED:
+    if held.verdict in GONE:
         raise refusals.explain(held.verdict, peer)
     pin, lifetime = _lookup(caller, peer, pinned)
     theirs = Identity.decode(pin.identity)

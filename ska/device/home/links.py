@@ -10,7 +10,9 @@ from ska.protocol.sync import Finding, Stated
 from ska.protocol.tree import HEIGHT, MAX_SKEW, NODE_BYTES, Link
 
 FOR_EVER = 2**62
-ENDING = (Reason.PEER_REVOKED, Reason.PEER_REPLACED, Reason.DENIED)
+GONE = (Reason.PEER_REVOKED, Reason.PEER_REPLACED)
+"""The verdicts that only a new pin lifts."""
+ENDING = (*GONE, Reason.DENIED)
 """The verdicts that end links. Suspension only pauses them."""
 
 _DAY = 86_400
@@ -153,7 +155,7 @@ class Links(NamedTuple):
 
     def judged(self, verdict: Reason | None, now: Moment) -> "Links":
         """Any other verdict says only that the server does not know the peer, or these links."""
-        if self.verdict is Reason.PEER_REVOKED and verdict is not Reason.PEER_REPLACED:
+        if self.verdict in GONE and verdict not in GONE:
             return self
         if verdict not in (*ENDING, Reason.PEER_SUSPENDED):
             verdict = None
