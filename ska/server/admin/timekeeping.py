@@ -45,6 +45,12 @@ class Readings(NamedTuple):
             return 0
         return min(each.lowest for each in self.hours)
 
+    def downtime(self, now: int) -> int:
+        """Return for how long no worker ran, since the oldest of these readings."""
+        if not self.hours:
+            return 0
+        return max(now - self.hours[0].lowest - (self.running - self.hours[0].running), 0)
+
     def latest(self, now: int) -> int:
         """Return a time that the true one has not passed, unless the clock is slow for a day."""
         return max([now, *(each.highest for each in self.hours)])

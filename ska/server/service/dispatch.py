@@ -23,6 +23,7 @@ from ska.protocol.identity import Identity
 from ska.protocol.messages import Header, Kind
 from ska.protocol.operations import Administer, Rekey
 from ska.protocol.reasons import Reason
+from ska.server.admin import timekeeping
 from ska.server.directory import Directory
 from ska.server.service import granting
 from ska.server.service.administering import Errand
@@ -177,8 +178,11 @@ class Dispatcher:
                     raise Refused(Reason.REPLACED)
         if device.status in (REVOKED, SUSPENDED):
             raise Refused(Reason(device.status))
-        if device.keyed and device.has_lapsed(self._directory.now()):
-            raise Refused(Reason.SILENT)
+        if device.keyed and device.has_lapsed(now := self._directory.now()):
+            with self._store.reading() as records:
+                # Or an outage longer than a token's silence would cost all its devices.
+                if device.has_lapsed(now - timekeeping.stored(records)[1].downtime(now)):
+                    raise Refused(Reason.SILENT)
 
     def _call(self, request: Request, meta: MetaRow) -> Answer:
         device, keys, header = request.device, request.keys, request.header
