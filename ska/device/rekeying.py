@@ -74,22 +74,22 @@ def apply(caller: Caller) -> None:
 
 def _rekey(caller: Caller, renew_links: bool) -> None:
     wrap_keys, state = caller.call(WrapKeys()), caller.state
-    authority = caller.chain.rekey_authority
+    prior = caller.chain.rekey_secret
     prekey_number = prekeys.next_number(state.prekey_number, caller.now().server)
-    proposed, proposal, own, signed = _propose(caller, wrap_keys, authority, prekey_number)
+    proposed, proposal, own, signed = _propose(caller, wrap_keys, prior, prekey_number)
     request = caller.request(Rekey(proposal, signed, renew_links))
     operation = RENEWING_REKEY if renew_links else NAMES[Rekey]
     caller.make(exchanges.pending(operation, request, proposed, own))
 
 
 def _propose(
-    caller: Caller, publics: bytes, authority: Secret, prekey_number: int
+    caller: Caller, publics: bytes, prior: Secret, prekey_number: int
 ) -> tuple[exchange.Proposed, bytes, OwnPrekey, bytes]:
     terms, signer = caller.terms, exchanges.signer(caller.state)
     wrap_keys = read_wrap_keys(terms, publics)
     current = terms._replace(wrap_key_ids=tuple(key.id for key in wrap_keys))
     proposed, proposal = exchange.propose(
-        current, wrap_keys, signer.fingerprint, authority, os.urandom, caller.observer
+        current, wrap_keys, signer.fingerprint, prior, os.urandom, caller.observer
     )
     privates, signed = prekeys.create(terms, signer, prekey_number, os.urandom)
     return proposed, proposal, OwnPrekey(prekey_number, privates), signed

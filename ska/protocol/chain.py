@@ -19,7 +19,7 @@ class Chain(NamedTuple):
         return Chain(self.counter + steps, key, self.mac_key)
 
     @property
-    def rekey_authority(self) -> Secret:
+    def rekey_secret(self) -> Secret:
         return derive(self.key, labels.REKEY_SECRET)
 
     @property

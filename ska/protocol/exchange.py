@@ -5,7 +5,7 @@
                                             E3 stretch, create_grant
     E4 stretch, consume_grant  <-- grant --
 
-`authority` is the secret that both already share: the invite's, or one from the chain.
+`prior` is the secret that both already share: the invite's, or one from the chain.
 """
 
 from collections.abc import Sequence
@@ -59,7 +59,7 @@ class Proposal(NamedTuple):
 
 
 class Combined(NamedTuple):
-    """The shares and the authority as one secret, and the digest of what was proposed."""
+    """The shares and the prior secret as one, and the digest of what was proposed."""
 
     secret: Secret
     digest: bytes
@@ -89,7 +89,7 @@ def propose(
     terms: Terms,
     wrap_keys: Sequence[shares.WrapKey],
     fingerprint: bytes,
-    authority: Secret,
+    prior: Secret,
     random: Random,
     observer: Observer,
 ) -> tuple[Proposed, bytes]:
@@ -109,9 +109,7 @@ def propose(
         observer.material("share", name, share.reveal())
         observer.material("wrapped share", name, box)
     proposal = Proposal(terms_digest, wrapped, publics)
-    return Proposed(
-        _combine(proposal, fingerprint, authority, secrets), privates
-    ), proposal.encode()
+    return Proposed(_combine(proposal, fingerprint, prior, secrets), privates), proposal.encode()
 
 
 def combine_shares(
@@ -119,14 +117,14 @@ def combine_shares(
     proposal: Proposal,
     opened: Sequence[Secret],
     fingerprint: bytes,
-    authority: Secret,
+    prior: Secret,
 ) -> Combined:
     """Step E2. `opened` is the vault's answer to `proposal.vault_inputs`."""
     secrets = [
         shares.unwrap(name, proposal.wrapped[at], opened[at], proposal.terms_digest, at)
         for at, name in enumerate(scheme.shares)
     ]
-    return _combine(proposal, fingerprint, authority, secrets)
+    return _combine(proposal, fingerprint, prior, secrets)
 
 
 def stretch(combined: Combined, cost: Cost, observer: Observer) -> Secret:
@@ -194,10 +192,10 @@ def with_papers(grant: bytes, papers: Papers) -> bytes:
 
 
 def _combine(
-    proposal: Proposal, fingerprint: bytes, authority: Secret, secrets: Sequence[Secret]
+    proposal: Proposal, fingerprint: bytes, prior: Secret, secrets: Sequence[Secret]
 ) -> Combined:
     proposed = digest(labels.PROPOSAL, fingerprint, proposal.encode())
-    return Combined(combine(labels.COMBINED, proposed, authority, *secrets), proposed)
+    return Combined(combine(labels.COMBINED, proposed, prior, *secrets), proposed)
 
 
 def _agree(transcript: bytes, secrets: Sequence[Secret], span: Span, counter: int) -> Agreement:

@@ -120,7 +120,7 @@ def call(v):
     keys = {"link_key": link_key(link), "next_chain_key": chain.step().key}
     said = {"operation": operations.name(asked), "arguments": pack(asked)}
     said |= {"status": reply.status, "link_lifetime": reply.link_lifetime, "result": reply.result}
-    return said | keys | {"rekey_authority": chain.rekey_authority}
+    return said | keys | {"rekey_authority": chain.rekey_secret}
 
 
 def link(v):
@@ -172,7 +172,7 @@ def rekey(v):
     )
     number = prekeys.verify(terms.deployment, owner, asked.prekey).number
     return {"prekey_number": number, "renews_links": asked.renews_links} | exchanged(
-        *(v, terms, owner.fingerprint, chain.rekey_authority, asked.proposal),
+        *(v, terms, owner.fingerprint, chain.rekey_secret, asked.proposal),
         lambda: calls.consume_reply(chain, request, raw(v["reply"])).result,
     )
 

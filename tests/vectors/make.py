@@ -259,7 +259,7 @@ def link():
 
 def rekey():
     bob, chain = Party("bob"), Chain(5, secret(), secret())
-    proposal, grant, given, expected = bob.exchange(chain.rekey_authority)
+    proposal, grant, given, expected = bob.exchange(chain.rekey_secret)
     call = operations.Rekey(proposal, bob.prekey()[1], True)
 
     def exchanging(call=call, grant=grant):
@@ -291,7 +291,7 @@ def rekey():
             case(
                 "reply: a grant for another proposal",
                 "authentication",
-                **exchanging(grant=bob.exchange(chain.rekey_authority)[1]),
+                **exchanging(grant=bob.exchange(chain.rekey_secret)[1]),
             ),
             case("reply: a fifth field", "malformed", **exchanging(grant=grant + join(b""))),
         ],

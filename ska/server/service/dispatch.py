@@ -260,7 +260,7 @@ class Dispatcher:
         prekeys.check_number(number, device.prekey, self._directory.now())
         terms = terms._replace(wrap_key_ids=tuple(key.id for key in current))
         agreement, grant = self._granter.grant(
-            terms, device.fingerprint, chain.rekey_authority, call.proposal, chain.counter + 1
+            terms, device.fingerprint, chain.rekey_secret, call.proposal, chain.counter + 1
         )
         device = device._replace(
             keyed=max((device.keyed or 0) + 1, self._directory.now()),

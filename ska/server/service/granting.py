@@ -30,16 +30,16 @@ class Granter:
         self._costly = threading.Lock()
 
     def grant(
-        self, terms: Terms, fingerprint: bytes, authority: Secret, encoded: bytes, counter: int
+        self, terms: Terms, fingerprint: bytes, prior: Secret, encoded: bytes, counter: int
     ) -> tuple[Agreement, bytes]:
         """Answer an authentic proposal. This may be slow, so it runs outside any transaction."""
         try:
-            return self._grant(terms, fingerprint, authority, encoded, counter)
+            return self._grant(terms, fingerprint, prior, encoded, counter)
         except Malformed:
             raise Refused(Reason.MALFORMED) from None
 
     def _grant(
-        self, terms: Terms, fingerprint: bytes, authority: Secret, encoded: bytes, counter: int
+        self, terms: Terms, fingerprint: bytes, prior: Secret, encoded: bytes, counter: int
     ) -> tuple[Agreement, bytes]:
         scheme, directory = terms.scheme, self._directory
         proposal = Proposal.decode(encoded, terms)
@@ -48,7 +48,7 @@ class Granter:
         with self._observer.stage(stages.UNWRAP):
             items = [(handles[kem], kem, data) for kem, data in proposal.vault_inputs(scheme)]
             opened, root = directory.vault.unwrap(items)
-            combined = exchange.combine_shares(scheme, proposal, opened, fingerprint, authority)
+            combined = exchange.combine_shares(scheme, proposal, opened, fingerprint, prior)
         # One heavy derivation at a time bounds a worker's memory in a rush.
         with self._costly if terms.cost.is_heavy else nullcontext():
             derived = exchange.stretch(combined, terms.cost, self._observer)
