@@ -20,13 +20,14 @@ from ska.protocol import (
     rejoin,
     shares,
     sync,
+    trust,
 )
 from ska.protocol.chain import Chain
 from ska.protocol.crypto import symmetric
 from ska.protocol.crypto.secret import Secret
 from ska.protocol.encoding import join, split
 from ska.protocol.identity import Identity
-from ska.protocol.invite import Invite
+from ska.protocol.invite import Invite, terms_from_token
 from ska.protocol.observer import NOBODY
 from ska.protocol.scheme import Terms
 from ska.protocol.structures import pack, unpack
@@ -48,6 +49,7 @@ RESULTS = {
     "fetch": operations.Fetched,
     "papers": operations.Issued,
     "sync": sync.Synced,
+    "cards": operations.Cards,
 }
 raw = bytes.fromhex
 
@@ -103,7 +105,23 @@ def enrolment(v):
 def invite(v):
     fields = Invite.decode(v["file"].encode())._asdict()
     publics = [key.public for key in fields.pop("wrap_keys")]
+    if fields["prefix"]:
+        own = terms_from_token(fields["terms"], v["device_name"], raw(v["device_fingerprint"]))
+        fields["device_terms"] = own.encode()
     return fields | {"terms": fields["terms"].encode(), "wrap_public_keys": publics}
+
+
+def charters(v):
+    first = trust.first_charter(raw(v["deployment"]), raw(v["first"]))
+    latest = trust.follow(first, map(raw, v["later"]))
+    return {"charter": latest, "public_key": trust.Key(secret(v["seed"])).public}
+
+
+def card(v):
+    deployment, origin, number, keys = v["charter"].values()
+    charter = trust.Charter(raw(deployment), raw(origin), number, tuple(map(raw, keys)))
+    shown = trust.Card(tuple(map(raw, v["warrants"])), raw(v["claim"]))
+    return {"replaces": trust.verify_card(charter, shown, v["device_name"], raw(v["fingerprint"]))}
 
 
 def opened_call(chain, request):
@@ -213,6 +231,8 @@ RUNS = {
     "keys": keys,
     "envelope": enveloped,
     "stamp": stamp,
+    "charters": charters,
+    "cards": card,
     "prekey": prekey,
     "rekey": rekey,
     "rejoin": rejoining,

@@ -19,6 +19,7 @@ from ska.protocol import (
     rejoin,
     shares,
     sync,
+    trust,
 )
 from ska.protocol.chain import Chain
 from ska.protocol.crypto import kem
@@ -26,13 +27,14 @@ from ska.protocol.crypto.secret import Secret
 from ska.protocol.crypto.symmetric import digest, seal
 from ska.protocol.encoding import join, number, split
 from ska.protocol.envelope import Letter, Pass, Receipt, Stamp, Status
-from ska.protocol.invite import Invite
+from ska.protocol.invite import Invite, Vouching, terms_from_token
 from ska.protocol.messages import Header, Kind
 from ska.protocol.observer import NOBODY
 from ska.protocol.reasons import Reason
 from ska.protocol.rejoin import Application, Opening, Papers, Ticket
 from ska.protocol.scheme import SCHEMES, Cost, Terms
 from ska.protocol.structures import pack
+from ska.protocol.trust import Card, Charter, Claim, Power, Warrant
 from tests.core.support import flipped
 from tests.vectors import plain
 
@@ -137,7 +139,7 @@ def enveloped():
 
 
 def stamp():
-    key, made = secret(), Stamp(random(16), NOW)
+    key, made = secret(), Stamp(random(16), NOW, random(16))
     encoded = made.encode(key)
     later = join(pack(made._replace(epoch=NOW + 1)), split(encoded)[1])
     return {
@@ -154,19 +156,114 @@ def stamp():
 
 
 def invite():
-    terms, urls = Party("alice").terms, ("https://ska.example",)
+    """A token, as it has every field."""
+    terms, urls = Party("gw").terms, ("https://ska.example",)
+    charter = Charter.found(DEPLOYMENT, b"public key")
+    vouching = Vouching(charter, (b"signed warrant",), secret(), Secret(b""), b"")
     made = Invite(terms, (WRAP_KEY,), urls, b"ca", Secret(b"client"), NOW, secret(), random(116))
-    file = made.encode().decode()
-    other = made._replace(sealed_pass=random(116)).encode().decode()
+    made = made._replace(vouching=vouching, prefix="gw")
+    file, other = (each.encode().decode() for each in (made, made._replace(replaces=True)))
+    fingerprint = random(32)
     return {
         "file": file,
+        "device_name": "gw17",
+        "device_fingerprint": fingerprint,
         "expected": {"terms": terms.encode(), "wrap_public_keys": [WRAP_KEY.public]}
-        | {name: getattr(made, name) for name in Invite._fields[2:]},
+        | {name: getattr(made, name) for name in Invite._fields[2:]}
+        | {"device_terms": terms_from_token(terms, "gw17", fingerprint).encode()},
         "negative": [
-            case("the pass cut off", "input", file=file[:-200]),
-            case("two that differ in the pass", "input", file=file + other),
+            case("its last fields cut off", "input", file=file[:-200]),
+            case("two that differ in the last field", "input", file=file + other),
+            case(
+                "a path for a prefix", "input", file=made._replace(prefix="../").encode().decode()
+            ),
         ],
     }
+
+
+def charters():
+    first, second = trust.Key(secret()), trust.Key(secret())
+    one = Charter.found(DEPLOYMENT, first.public)
+    two = one.successor([second.public])
+    signed = first.sign(labels.CHARTER, pack(one))
+
+    def then(charter, key=first):
+        return [key.sign(labels.CHARTER, pack(charter))]
+
+    return {
+        "deployment": DEPLOYMENT,
+        "seed": second.seed,
+        "first": signed,
+        "later": then(two),
+        "expected": {"charter": two, "public_key": second.public},
+        "negative": [
+            case("another deployment", "malformed", deployment=bytes(16)),
+            case("the first signed by another", "authentication", first=then(one, second)[0]),
+            case("signed by its own key", "authentication", later=then(two, second)),
+            case("a number left out", "malformed", later=then(two._replace(number=3))),
+            case("another origin", "malformed", later=then(two._replace(origin=bytes(32)))),
+            case("no keys", "malformed", later=then(two._replace(keys=()))),
+        ],
+    }
+
+
+def cards():
+    root, admin, voucher = (trust.Key(secret()) for _ in range(3))
+    fingerprint, old = random(32), (random(32),)
+    claim = voucher.sign(labels.CLAIM, pack(Claim(DEPLOYMENT, "gw17", fingerprint)))
+    above = Warrant(DEPLOYMENT, Power.ADMIN, "gw", admin.public).signed_by(root)
+
+    def warrant(key, power=Power.VOUCHER, name="gw17", replaces=(), subject=voucher.public):
+        return Warrant(DEPLOYMENT, power, name, subject, replaces).signed_by(key)
+
+    def section(warrants, replaces, *negative, claim=claim):
+        return {
+            "charter": Charter.found(DEPLOYMENT, root.public),
+            "device_name": "gw17",
+            "fingerprint": fingerprint,
+            **Card(warrants, claim)._asdict(),
+            "expected": {"replaces": replaces},
+            "negative": negative,
+        }
+
+    return [
+        section(
+            [warrant(root, replaces=old)],
+            old,
+            case("another fingerprint", "malformed", fingerprint=bytes(32)),
+            case("another name", "malformed", device_name="gw18"),
+            case("the claim altered", "authentication", claim=flipped(claim, -1)),
+            case("signed by its own voucher", "authentication", warrants=[warrant(voucher)]),
+            case("an admin's warrant alone", "malformed", warrants=[warrant(root, Power.ADMIN)]),
+            case("no warrant", "malformed", warrants=[]),
+        ),
+        section(
+            [above, warrant(admin)],
+            (),
+            case("an admin replaces", "malformed", warrants=[above, warrant(admin, replaces=old)]),
+            case(
+                "a token wider than its admin",
+                "malformed",
+                warrants=[above, warrant(admin, Power.TOKEN, "g")],
+            ),
+            case(
+                "a voucher as an admin",
+                "malformed",
+                warrants=[warrant(root, subject=admin.public), warrant(admin)],
+            ),
+        ),
+        section(
+            [warrant(root, Power.TOKEN, "gw", old)],
+            (),
+            case("another prefix", "malformed", warrants=[warrant(root, Power.TOKEN, "hub")]),
+        ),
+        section(
+            [warrant(root, Power.DEVICE, subject=fingerprint)],
+            (),
+            case("another fingerprint", "malformed", fingerprint=bytes(32)),
+            claim=b"",
+        ),
+    ]
 
 
 def prekey():
@@ -300,10 +397,12 @@ def rekey():
 
 def rejoining():
     bob, thief, ticket_key, recovery = Party("bob"), Party("bob"), secret(), secret()
-    record = Ticket(bob.terms.encode(), bob.signer.fingerprint, "default vpn", EARLIER, 0, recovery)
+    kept = bob.terms.encode(), bob.signer.fingerprint, "default vpn", EARLIER, 0
+    record = Ticket(*kept, recovery, "device", "", 86_400, b"")
     ticket, key = record.seal(ticket_key, random), rejoin.mac_key(recovery)
     proposal, grant, given, expected = bob.exchange(recovery)
-    application = pack(Application(bob.prekey()[1], True, proposal))
+    card = Card((b"signed warrant",), b"signed claim")
+    application = pack(Application(bob.prekey()[1], True, proposal, card, b""))
     opening = Opening(join(WRAP_KEY.public), 0)
     first = rejoin.create_request(recovery, bob.terms.device_id, rejoin.Request(ticket, b"", b""))
 
@@ -358,9 +457,10 @@ def each_operation():
         sync.Statement("carol", pin, (), stated[:1], None),
     )
     findings = (
-        sync.Finding("bob", None, NUMBER, (link_id,), (7,), (8, 9)),
+        sync.Finding("bob", None, NUMBER, (link_id,), (7,), (8, 9), links.DEFAULT_LIFETIME),
         sync.Finding("carol", Reason.PEER_REVOKED),
     )
+    card = Card((b"signed warrant",), b"signed claim")
     asked = sync.Sync("0.2.0", NOW, statements, b"")
 
     def stating(at, field):
@@ -371,10 +471,10 @@ def each_operation():
 
     return [
         operation(
-            operations.Lookup("bob", pin, EARLIER),
-            operations.Found(b"", b"signed prekey", links.DEFAULT_LIFETIME),
-            ("a name in capitals", (b"Bob", pin, number(0))),
-            ("a number with its top bit set", (b"bob", pin, b"\x80" + bytes(7))),
+            operations.Lookup("bob", b"", 0, 1),
+            operations.Found(b"identity", b"prekey", links.DEFAULT_LIFETIME, card, (b"charter",)),
+            ("a name in capitals", (b"Bob", pin, number(0), number(0))),
+            ("a number with its top bit set", (b"bob", pin, b"\x80" + bytes(7), number(0))),
             ("the name alone", (b"bob",)),
         ),
         operation(
@@ -383,8 +483,8 @@ def each_operation():
             ("two links replaced", (b"signed offer", join(number(1), number(2)))),
         ),
         operation(
-            operations.Fetch("alice", link_id, b""),
-            operations.Fetched(b"identity", b"signed offer", random(32)),
+            operations.Fetch("alice", link_id, pin),
+            operations.Fetched(b"", b"signed offer", random(32)),
             ("a link id of 4 bytes", (b"alice", link_id.to_bytes(4), b"")),
         ),
         operation(
@@ -393,8 +493,13 @@ def each_operation():
             ("an argument", (b"",)),
         ),
         operation(
+            operations.AskCards(("alice", "bob"), 0),
+            operations.Cards((card, None), (b"charter",)),
+            ("an empty name", (join(b""), number(0))),
+        ),
+        operation(
             asked,
-            sync.Synced(findings, ("dave",), b"", EARLIER, ("https://ska.example",)),
+            sync.Synced(findings, ("dave",), b"", EARLIER, ("https://ska.example",), 1),
             ("a flag of 2", stating(2, join(join(number(1), number(NOW), b"\2")))),
             ("a line break in a text", stating(4, join(join(join(b"a\n", b"", b"", b""))))),
             ("a path for a name", stating(0, b"../bob")),
@@ -408,6 +513,8 @@ if __name__ == "__main__":
         "envelope": enveloped(),
         "stamp": stamp(),
         "invite": invite(),
+        "charters": charters(),
+        "cards": cards(),
         "prekey": prekey(),
         "link": link(),
         "rekey": rekey(),
