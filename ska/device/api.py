@@ -262,7 +262,13 @@ class Device:
             self._watchers[os.getpid()] = self._transport or calls.connect(
                 self._home, state, watching=True
             )
-        return courier.watch(self._watchers[os.getpid()], state)
+        if courier.watch(self._watchers[os.getpid()], state):
+            return True
+        # The server tells news once, and a call that was cut short may hold it.
+        with self._home.files() as files:
+            state = files.state()
+        unfinished = state.pending or state.agenda.changed or state.agenda.walk
+        return bool(unfinished) and not state.contact.standing
 
     def rekey(self) -> None:
         """Replace the chain and the prekey, and have the links in both directions renewed."""
