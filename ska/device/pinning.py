@@ -46,7 +46,8 @@ def repin(caller: Caller, peer: str, expected: bytes) -> None:
             # Which offers were installed is lost, so none to a prekey held now may come again.
             held = Links(bar=Bar(state.prekey_number, FOR_EVER))
         elif old and old.identity == new.identity:
-            new, held = old, held._replace(verdict=None)
+            # The server's prekey is taken, as the pinned one may be lost to its owner.
+            held = held._replace(verdict=None)
         else:
             # Every link was made with the old keys. Only the ids stay, so that none comes back.
             held = Links(installed=held.installed, bar=held.bar, in_use=held.in_use)

@@ -89,7 +89,8 @@ def explain(reason: Reason, peer: str) -> SkaError:
     if reason is Reason.PREKEY:
         return KeysChanged(
             f"the link with {peer} was made for keys that have since been replaced; run `ska sync` "
-            "at both ends, and take a new key"
+            f"at both ends, and take a new key; if that fails too, run `ska rekey` on {peer}, "
+            f"then `ska peers --repin {peer} FINGERPRINT` here"
         )
     if reason is Reason.HALTED:
         return Halted(
