@@ -27,7 +27,13 @@ def revoke(records: Records, actor: Actor, request: admin.Revoke, now: int) -> l
                 f"{name} is the last admin of its reach, and after it only the server's directory "
                 "could do its work; invite another first, or add --force"
             )
+        asking = [] if row.fingerprint else records.rejoins.of(row.id)
         records.revoke(row, now)
+        if asking:
+            # The store has lost this invite's enrolment, and peers know the device by its keys.
+            known = row._replace(fingerprint=identity.fingerprint(asking[0].identity))
+            records.announce_revocation(known, now)
+            records.decisions.new_era()
     if not rows:
         if not (lost := _revoke_lost(records, actor, name, now)):
             if devices.revoked_as(name) or records.decisions.revoked_keys(name, 1):

@@ -1,0 +1,26 @@
+"""Faults that the simulation found, each as the few steps to which it shrank them."""
+
+import pytest
+
+from tests.simulation.run import run
+
+FINDINGS = {
+    "a watch is not quiet while a call that was cut short holds a revocation": (
+        "agent a; agree a b; revoke b; mishap old-answer 0 0; wait 6m; agents; agree a b"
+    ),
+    "an issuer that holds a lost prekey is told the remedy": (
+        "copy a; snapshot; rekey a; agree b a; put-back a 0; roll-back 0; sync a; sync b; agree b a"
+    ),
+    "a repin drops a lost prekey that a wrong clock numbered": (
+        "copy a; snapshot; skew server 3650d; rekey a; agree b a; skew server 0s; "
+        "put-back a 0; roll-back 0"
+    ),
+    "revoking an invite whose enrolment was lost reaches the device's peers": (
+        "invite d; snapshot; enrol d; agree a d; roll-back 0; sync d; revoke d; sync a; agree a d"
+    ),
+}
+
+
+@pytest.mark.parametrize("finding", FINDINGS)
+def test_no_property_fails(finding):
+    run(FINDINGS[finding])
