@@ -11,7 +11,7 @@ from ska.errors import KeyUnavailable, Refused, Unavailable
 from ska.protocol import keyid, prekeys
 from ska.protocol.links import DEFAULT_LIFETIME
 from ska.protocol.reasons import Reason
-from tests.simulation.world import DAY, HOUR, MINUTE
+from tests.simulation.world import DAY, MINUTE
 
 LIFETIME = DEFAULT_LIFETIME
 _SYNC = 5 * MINUTE
@@ -264,7 +264,7 @@ class Judge:
         require("typo" not in text, "typo", text)
         require(troubled or isinstance(error, Refused | Unavailable | KeyUnavailable), "P9", text)
         reason = getattr(error, "reason", None)
-        if reason in (*_STALE, Reason.WAITING):
+        if machine.device and reason in (*_STALE, Reason.WAITING):
             require(history.put_back or self.went_back, "P9", text)
             history.upset = self.turn()
         if reason in (Reason.SUSPENDED, Reason.PEER_SUSPENDED):

@@ -204,7 +204,7 @@ class Fleet:
             raise Violation("P9", f"{machine} could not enrol: {error}")
 
     def do_reuse(self, name):
-        """Try a spent invite or token in another home, unless the server cannot know that it is spent."""
+        """Try a spent invite or token in another home, if the server can know that it is spent."""
         machine = self._enrolled(name)
         if machine and machine.invite and self.judge.knows_spent(machine):
             thief = Machine(name, self._file(), self.time, self.network)
@@ -251,7 +251,8 @@ class Fleet:
         while machine:
             self.judge.of[machine].revoked = True
             asks = machine.device and machine.read().fingerprint.hex() in asking
-            if asks or self.judge.holds("enrolment", machine):
+            is_known = asks or self.judge.holds("enrolment", machine)
+            if is_known and not self.judge.holds("revocation", machine):
                 self.judge.decided("revocation", machine)
             machine = machine.replaces
 
