@@ -46,6 +46,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="the key server's link_lifetime (default: the server's own)",
     )
+    parser.add_argument("--no-agents", action="store_true", help="leave out the pair with agents")
     options.add_runs(parser, default=1)
 
 
@@ -56,8 +57,8 @@ def check(sweeps: Sequence[argparse.Namespace]) -> None:
                 f"--hours {args.hours} is too short to see one of {min(args.per_day)} connections "
                 "a day. Raise --hours or --per-day."
             )
-    hours = sum(args.runs * args.hours for args in sweeps)
-    progress.note(f"This will take about {max(1, round(hours / 15))} min")
+    hours = sum(args.runs * args.hours * (0.05 if args.no_agents else 1) for args in sweeps)
+    progress.note(f"This will take about {max(1, round(hours / 8))} min")
 
 
 def run(args: argparse.Namespace, session: Session) -> None:
@@ -72,7 +73,8 @@ def run(args: argparse.Namespace, session: Session) -> None:
             fill = partial(_connection, rig, contender)
             measure(fill, contender.label, item="connection", group=group, sig=sig)
     measure(partial(_once, args), "Single events", item="once")
-    paces = [(per_day, False) for per_day in sorted(args.per_day)] + [(max(args.per_day), True)]
+    paces = [(per_day, False) for per_day in sorted(args.per_day)]
+    paces += [] if args.no_agents else [(max(args.per_day), True)]
     for per_day, agents in paces:
         label = f"{per_day:,} a day, {'with' if agents else 'without'} agents"
         fill = partial(_upkeep, args)
