@@ -142,6 +142,11 @@ class Rig:
             )
         if near is None:
             known = KNOWN_GROUPS if kind == "group" else KNOWN_SIGNATURES
+            if name in known:
+                raise UsageError(
+                    f"{self.versions['client']} lacks {name}. Load a --provider that has it, or "
+                    "use the OpenSSL that comes with the wheel of cryptography."
+                )
             raise UsageError(
                 f"unknown or unsupported {kind} {name!r}; use {', '.join(known)}; or name an "
                 f"OpenSSL that has it, with --openssl and --provider ({self.versions['client']} "
