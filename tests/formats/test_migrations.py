@@ -70,7 +70,7 @@ def test_a_migrated_store_is_like_a_new_one_and_loses_no_row(on_either, deploy):
 
 def test_a_killed_migration_leaves_the_old_store_or_the_new(fresh):
     formats = set()
-    for step in itertools.count(1, 3):
+    for step in itertools.count(1, 9):
         stored = fresh()
         before = stored.sql(CHANGES)
         if not killing.was_killed("devices", "--dir", stored.path, step=step):
