@@ -101,6 +101,8 @@ class Enrolment:
         devices, invited = records.devices, self._invited
         if invited.uses is None:
             if invited.standby:
+                # An admin may replace itself, and this invite must outlast its others.
+                invited = devices.rows.replace(invited, invited._replace(inviter=b""))
                 records.make_way(row, now)
             devices.rows.replace(invited, row)
             return
