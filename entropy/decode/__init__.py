@@ -173,4 +173,8 @@ def _is_text(content: Data) -> bool:
     text = content[:_HEAD].decode(json.detect_encoding(content[:4]), errors="replace")
     characters = text.encode("ascii", "ignore")
     printable = len(characters) - len(characters.translate(None, _PRINTABLE))
-    return printable >= (0.9 if len(text) >= 32 else 1) * len(text)
+    if len(text) < 32 or 2 * printable < len(text):
+        return printable == len(text)
+    # Names beside the keys may be in any script.
+    foreign = len(text) - len(characters) - text.count("\ufffd")
+    return printable + foreign >= 0.9 * len(text)

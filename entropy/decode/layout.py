@@ -49,6 +49,9 @@ def with_width(sample: Sample, width: int) -> Sample:
 def check_width(sample: Sample) -> Sample:
     """Refuse to judge as bytes what would be sound as narrower symbols."""
     width, head = widest_symbol(sample), sample.data[:_TRIAL_BYTES]
+    if width > 1 and len(head) >= 16 and len(set(head)) == 2:
+        advice = "Only two byte values occur. If each stands for a bit, write them as 0 and 1."
+        sample = replace(sample, advice=(*sample.advice, advice))
     if width == 8 or len(head) < 16 or len(set(head)) == 1:
         return sample
     cause = (

@@ -94,7 +94,7 @@ def _decode(
         return Sample(b"")
     if may_wrap and _is_one_string(start[0], name):
         return _join(chain([start], words), name)
-    return _each(chain([start], words), name, may_wrap)
+    return _each(chain([start], words), name, may_wrap and _is_whole_bytes(start[0][0], name))
 
 
 def _checked(batch: Batch, name: str) -> Batch:
@@ -140,11 +140,15 @@ def _is_one_string(words: list[bytes], name: str) -> bool:
         return _is_even(words) or len(words) <= 2
     if not _is_even(words) or b"=" in words[0]:
         return False
+    is_alike, convert = len(words[-1]) == len(words[0]), _CONVERTERS[name]
+    if _is_whole_bytes(words[0], name):
+        return not is_alike
     # Keys without their padding decode one by one, and joining would shift them.
-    whole_bytes = len(words[0]) * _BITS_PER_CHARACTER[name] % 8 == 0
-    if whole_bytes and len(words[-1]) == len(words[0]):
-        return False
-    return len(words[-1]) < len(words[0]) or not all(map(_CONVERTERS[name], words))
+    return not all(map(convert, words)) or (not is_alike and bool(convert(b"".join(words))))
+
+
+def _is_whole_bytes(word: bytes, name: str) -> bool:
+    return len(word) * _BITS_PER_CHARACTER[name] % 8 == 0 and b"=" not in word
 
 
 def _each(batches: Iterable[Words], name: str, may_wrap: bool) -> Sample:
@@ -191,7 +195,8 @@ def _join(batches: Iterable[Words], name: str) -> Sample:
 
 def _not_whole(line: int, word: bytes, name: str) -> InputError:
     size = f"{len(word):,} character{'s' * (len(word) > 1)}"
-    return InputError(f"line {line} is not a whole key in {name} ({size}); fix or remove it")
+    remedy = "restore any leading zeros that were dropped, or " * (name in ("bits", "hex"))
+    return InputError(f"line {line} is not a whole key in {name} ({size}); {remedy}remove it")
 
 
 def _from_bits(word: bytes) -> bytes | None:

@@ -17,7 +17,7 @@ _NUMBER = re.compile(rb"-?\d{1,%d}" % math.ceil(MAX_SYMBOL_BITS * math.log10(2))
 
 def from_decimal(batches: Iterable[tuple[bytes, Sequence[int]]], width: int | None) -> Sample:
     """Read numbers of `width` bits, or of the usual width that the first of them fill."""
-    keys, signed = Collector(), None
+    keys, signed, largest = Collector(), None, 0
     for body, lines in batches:
         found = [(number, word) for number, line in numbered(body, lines) for word in line.split()]
         if bad := next((n for n, word in found if not _NUMBER.fullmatch(word)), None):
@@ -37,12 +37,19 @@ def from_decimal(batches: Iterable[tuple[bytes, Sequence[int]]], width: int | No
                 f"line {found[index][0]} has a number that does not fit {width} bits; "
                 "fix it, or give the width with --bits-per-symbol"
             )
-        mask = (1 << width) - 1
+        mask, largest = (1 << width) - 1, max(largest, *values)
         keys.add([(value & mask).to_bytes(size) for value in values], [n for n, _ in found])
     sample = keys.finish("decimal")
     note = f"The numbers are read as {'signed ' * bool(signed)}{width}-bit integers."
     sizes = sample.key_sizes if (width or 0) > 8 else None
-    return replace(sample, key_sizes=sizes, width=width, notes=(note,))
+    used = largest.bit_length()
+    advice = (
+        f"No number is over {used} bits wide; if none should be, pass --bits-per-symbol {used}."
+    )
+    is_narrow = not signed and 0 < used < (width or 0)
+    return replace(
+        sample, key_sizes=sizes, width=width, notes=(note,), advice=(advice,) * is_narrow
+    )
 
 
 def _infer_width(values: Sequence[int], body: bytes, signed: bool) -> int:

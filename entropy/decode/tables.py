@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice, pairwise
+from typing import NamedTuple
 
 from entropy.decode.lines import from_cells
 from entropy.decode.text import Text
@@ -17,12 +18,16 @@ KEY_LOG = re.compile(r"(?m)^(?:CLIENT_RANDOM|[A-Z_]+_SECRET(?:_\d+)?) [0-9A-Fa-f
 _LOG_LINE = re.compile(r"\s*([A-Z_0-9]+) +[0-9A-Fa-f]+ +([0-9A-Fa-f]+)\s*")
 _KEY = re.compile(r"[\w+/-]{16,}={0,6}|[0-9A-Fa-f]{2}(?:[ :][0-9A-Fa-f]{2}){7,}", re.ASCII)
 _NUMBER = re.compile(r"-?\d{1,40}", re.ASCII)
-_PART_OF_A_KEY = re.compile(r"(?=[A-Za-z]{0,15}[\d+/])[A-Za-z\d+/]{16}|[A-Za-z]{24}")
+_PART_OF_A_KEY = re.compile(
+    r"(?=[A-Za-z]{0,15}[\d+/])[A-Za-z\d+/]{16}|[A-Za-z]{24}|(?=\S{0,15}\d)(?=\S{0,15}[a-z][A-Z])[\w-]{20}"
+)
 _ONLY_HEX = re.compile(r"[\s\dA-Fa-fxX,;:\"'\[\]\\-]*")
 # A space stands for any run of blanks, and a newline for a table of one column.
 _DELIMITERS = ",;\t| =:\n"
 _ROWS = 200  # That are read to find the column.
 _MAX_HEADINGS = 20
+_MAX_COLUMNS = 1000
+_ALL = -1
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,15 @@ class Column:
     delimiter: str
     index: int
     heading: Row | None  # The last line above the keys.
+
+
+class _Reading(NamedTuple):
+    """The start of a table, cut at one delimiter."""
+
+    delimiter: str
+    heading: Row | None
+    names: list[str]
+    columns: list[list[str]]
 
 
 def looks_like_keys(cells: Sequence[str]) -> bool:
@@ -52,24 +66,17 @@ def safe_name(name: str, otherwise: str) -> str:
 def find_column(text: Text, wanted: str | None, is_table: bool = False) -> Column | None:
     """Return the column that holds the keys, or None if the text is nothing but keys."""
     lines = [(n, line[:65_536]) for n, line in islice(text.lines(), _ROWS)]
-    for delimiter in _DELIMITERS:
-        try:
-            rows = list(_rows(lines, delimiter))
-        except InputError:
-            continue
-        headings = _headings(rows)
-        heading = headings[-1] if headings else None
-        names = heading[1] if heading else []
-        body = [cells for _, cells in rows[len(headings) :] if cells != names]
-        width = Counter(map(len, body)).most_common(1)[0][0] if body else 0
-        if width < (1 if delimiter == "\n" else 2):
-            continue
-        columns = [[cells[i] for cells in body if i < len(cells)] for i in range(width)]
-        index = _choose(columns, names, wanted, is_table or bool(heading))
-        if index == -1:
+    if not (wanted or is_table) and _is_grouped_hex([line for _, line in lines]):
+        return None
+    readings = [found for delimiter in _DELIMITERS if (found := _reading(lines, delimiter))]
+    # A decimal comma cuts the rows too, but not into as many cells as the heading has.
+    readings.sort(key=lambda r: bool(r.heading) and len(r.names) != len(r.columns))
+    for reading in readings:
+        index = _choose(reading.columns, reading.names, wanted, is_table or bool(reading.heading))
+        if index == _ALL:
             return None
         if index is not None:
-            return Column(delimiter, index, heading)
+            return Column(reading.delimiter, index, reading.heading)
     if wanted or is_table:
         raise InputError(
             "it has no such column; give --column a heading, or a number from 1"
@@ -128,6 +135,36 @@ def from_key_log(text: Text) -> Sample:
     return replace(sample, format="keylog", notes=notes, advice=(advice,) * (True in labels))
 
 
+def _is_grouped_hex(lines: Sequence[str]) -> bool:
+    """Is each line hex in groups of one length, but for a shorter last one that is no number?"""
+    if not all(map(_ONLY_HEX.fullmatch, lines)):
+        return False
+    rows = [groups for line in lines if (groups := re.findall(r"[\w\\-]+", line))]
+    is_even = all({len(group) for group in row[:-1]} <= {len(rows[0][0])} for row in rows)
+    ends = [row[-1] for row in rows]
+    return (
+        is_even
+        and not "".join(ends).replace("-", "").isdigit()
+        and all(len(row[-1]) <= len(row[0]) for row in rows)
+    )
+
+
+def _reading(lines: Sequence[tuple[int, str]], delimiter: str) -> _Reading | None:
+    try:
+        rows = list(_rows(lines, delimiter))
+    except InputError:
+        return None
+    headings = _headings(rows)
+    heading = headings[-1] if headings else None
+    names = heading[1] if heading else []
+    body = [cells for _, cells in rows[len(headings) :] if cells != names]
+    width = Counter(map(len, body)).most_common(1)[0][0] if body else 0
+    if not (1 if delimiter == "\n" else 2) <= width <= _MAX_COLUMNS:
+        return None
+    columns = [[cells[i] for cells in body if i < len(cells)] for i in range(width)]
+    return _Reading(delimiter, heading, names, columns)
+
+
 def _rows(lines: Iterable[tuple[int, str]], delimiter: str) -> Iterator[Row]:
     """Yield the rows that are not empty. A quoted cell may run over several lines."""
     numbers: list[int] = []
@@ -146,7 +183,7 @@ def _rows(lines: Iterable[tuple[int, str]], delimiter: str) -> Iterator[Row]:
         rows = (line.split(None if delimiter == " " else delimiter) for line in texts())
     try:
         for row in rows:
-            if any(cells := [cell.strip(" \t\"'") for cell in row]):
+            if any(cells := [cell.strip(" \t\"'[]") for cell in row]):
                 yield numbers[0], cells
             numbers.clear()
     except csv.Error:
@@ -165,19 +202,21 @@ def _headings(rows: Sequence[Row]) -> list[Row]:
         like_next = [_shape(other) == _shape(cells) for _, other in rows[count + 1 : count + 9]]
         has_key = any(len(cell) >= 20 and _ONLY_HEX.fullmatch(cell) for cell in cells)
         is_alike = any(_shape(cells)) and 2 * sum(like_next) > len(like_next)
-        if is_hex or has_key or is_alike or _PART_OF_A_KEY.search(line):
+        above = rows[count - 1][1] if count else []
+        is_record = len(above) == len(cells) and all(above) and any(map(_NUMBER.fullmatch, cells))
+        if is_hex or has_key or is_alike or is_record or _PART_OF_A_KEY.search(line):
             return list(rows[:count])
     return []
 
 
 def _shape(cells: Sequence[str]) -> list[bool]:
-    return [bool(re.search(r"\d", cell) or _KEY.fullmatch(cell)) for cell in cells]
+    return [bool(re.search(r"\d", cell) or _KEY.fullmatch(cell)) for cell in cells if cell]
 
 
 def _choose(
     columns: list[list[str]], names: list[str], wanted: str | None, is_table: bool
 ) -> int | None:
-    """Return the index of the keys' column, None if there is none, or −1 if all are keys."""
+    """Return the index of the keys' column, None if there is none, or `_ALL` if all are keys."""
     folded = [name.casefold() for name in names[: len(columns)]]
     if wanted:
         if wanted.casefold() in folded:
@@ -192,7 +231,7 @@ def _choose(
             return None
     lengths = {max(map(len, columns[index])) for index in keys}
     if not is_table and keys == filled and len(lengths) == 1:
-        return -1
+        return _ALL
     if "key" in folded and (not keys or folded.index("key") in keys):
         return folded.index("key")
     if len(keys) > 1 or "key" in folded:
@@ -204,14 +243,12 @@ def _choose(
 
 def _counts(cells: Sequence[str]) -> bool:
     """Are these row numbers or times? Random numbers are in order once in 10! files."""
-    if len(cells) < 10 or not all(_NUMBER.fullmatch(cell) for cell in cells):
+    numbers = [cell for cell in cells if _NUMBER.fullmatch(cell)]
+    if len(numbers) < max(10, len(cells) / 2):
         return False
-    is_padded = len(cells[0]) >= 16 and cells[0][0] == "0"
-    return (
-        not is_padded
-        and cells[0] != cells[-1]
-        and all(a <= b for a, b in pairwise(map(int, cells)))
-    )
+    is_padded = len(numbers[0]) >= 16 and numbers[0][0] == "0"
+    is_sorted = all(a <= b for a, b in pairwise(map(int, numbers)))
+    return is_sorted and numbers[0] != numbers[-1] and not is_padded
 
 
 def _title(index: int, names: Sequence[str]) -> str:

@@ -70,6 +70,9 @@ KEY_FILES = {
     "array of sessions": ("json", f"[{','.join(map(session, KEYS))}]"),
     "array of hex": ("json", json.dumps([key.hex() for key in KEYS])),
     "pem": ("pem", lines(armour)),
+    "Python list": ("hex", repr([key.hex() for key in KEYS])),
+    "words of 64 bits": ("hex", lines(lambda key: f'"{key.hex(" ", 8)}",')),
+    "uneven words": ("hex", lines(lambda key: key.hex(" ", -10))),
     "base32": ("base32", lines(lambda key: base64.b32encode(key).decode())),
     "bare base32": ("base32", lines(lambda key: base64.b32encode(key).decode().lower()[:52])),
     "decimal": ("decimal", lines(lambda key: str(int.from_bytes(key)))),
@@ -82,6 +85,8 @@ KEY_FILES = {
         "Key export;;\n;;\nname;secret;note\n"
         + lines(lambda key: f'"Smith; J";{b64(key)};"1,5\nmore"\n;;'),
     ),
+    "decimal commas": ("csv", "key;weight\n" + lines(lambda k: f"{k.hex()};{k[0]},{k[1]}")),
+    "other scripts": ("csv", "имя,key\n" + lines(lambda k: f"{'устройство' * 3},{k.hex()}")),
     "joined tables": ("csv", lines(lambda key: f"name\tkey\nbob\t{key.hex(':')}")),
     "aligned": ("csv", lines(lambda key: f"{key[0]:<5} 2027-01-04 10:00:00  {key.hex()}")),
     "settings": ("csv", lines(lambda key: f"KEY_{key[0]}={b64(key)}")),
@@ -174,6 +179,7 @@ def test_spare_bits_are_left_out_with_a_note():
         (lines(lambda key: f"{key.hex()},{b64(key)}"), "keys: 1, 2; name one with --column"),
         ("id,key\n" + lines(lambda key: f"1,{key.hex()}") + "2,\n", "line 11 has no key"),
         ("id,key\n" + lines(lambda key: f"1,{key.hex()}") + "2,#NAME?", "line 11 has a character"),
+        ("id,key\n1,none\n" + lines(lambda key: f"2,{key.hex()}"), "line 2 is not hex"),
         (lines(key_log) + "oops\n", "line 10 is not a label"),
         ('{"a":' * 100_000, "nested too deeply"),
         (armour(DATA)[:-30], "no matching BEGIN and END"),
@@ -304,7 +310,8 @@ def test_numbers_of_an_unusual_width_need_it_declared_and_a_stuck_bit_still_fail
         decode(narrow.encode())
     assert score(decode(narrow.encode(), bits_per_symbol=31)).verdict == "pass"
     assert score(decode((DIEHARDER.format(31) + narrow).encode())).verdict == "pass"
-    assert score(decode((DIEHARDER.format(32) + narrow).encode())).verdict == "fail"
+    found = score(decode((DIEHARDER.format(32) + narrow).encode()))
+    assert (found.verdict, "--bits-per-symbol 31" in found.notes[1]) == ("fail", True)
     stuck = lines(str, [number >> 1 | 1 << 9 for number in NUMBERS])
     assert "Bit positions" in score(decode(stuck.encode(), bits_per_symbol=31)).to_json()["failed"]
     with pytest.raises(InputError, match="does not fit 30 bits"):
