@@ -77,7 +77,7 @@ def test_follow_prints_each_event_as_it_comes(live):
 
 def test_the_authoritys_key_can_be_moved_protected_and_replaced(live):
     key = live.server.authority.path.rename(live.file("key"))
-    replace = "invite", "ops", "--replace", "-o", live.file(), "--as", live.ops
+    replace = "invite", "ops", "--replace", "--role", "admin", "-o", live.file(), "--as", live.ops
     assert "--authority" in refused(*replace)
     variables = {"SKA_AUTHORITY": str(key), "SKA_NEW_PASSPHRASE": "open sesame"}
     before = ska_json("authority", "protect", env=variables)
