@@ -115,7 +115,7 @@ def distributions(axes: "Axes", samples: Mapping[str, Sequence[float]], xlabel: 
     for name, values in samples.items():
         if values:
             axes.ecdf(values, label=name, **look(name, samples, marker=""))
-    axes.set(xlabel=xlabel, ylabel="Cumulative share")
+    axes.set(xlabel=xlabel, ylabel="Fraction of runs")
     axes.xaxis.set_major_formatter(_PLAIN)
 
 

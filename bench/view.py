@@ -180,11 +180,10 @@ def _with_footnotes(sections: list[Section], cells: Sequence[Cell]) -> list[Sect
     return sections
 
 
-def _draw_with_footnote(draw: Callable[["Figure"], object], canvas: "Figure") -> object:
+def _draw_with_footnote(draw: Callable[["Figure"], object], canvas: "Figure") -> None:
     from matplotlib.text import Text
 
-    drawn = draw(canvas)
+    draw(canvas)
     if any(STAND_IN_MARK in text.get_text() for text in canvas.findobj(Text)):
         note = f"{STAND_IN_MARK} A stand-in, not the real algorithm."
         canvas.supxlabel(note, x=0.01, ha="left", fontsize="small")
-    return drawn

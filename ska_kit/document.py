@@ -33,7 +33,7 @@ class Plot:
     """The stem of the image's file name."""
     caption: str
     draw: Callable[["Figure"], object]
-    """Draws on the figure that it is given, or returns one of its own."""
+    """Draws on the figure that it is given."""
 
 
 class Verdict(NamedTuple):

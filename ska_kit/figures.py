@@ -73,7 +73,6 @@ def render(plot: Plot, kind: str, width: float = WIDTH_INCHES) -> bytes:
     image = io.BytesIO()
     with matplotlib.style.context(["default", settings]):
         figure = Figure(figsize=(width, 1.4 + 0.28 * width), layout="constrained")
-        if isinstance(drawn := plot.draw(figure), Figure):
-            figure = drawn
+        plot.draw(figure)
         figure.savefig(image, format=kind, metadata=_NO_DATES.get(kind))
     return image.getvalue()

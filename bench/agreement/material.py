@@ -2,10 +2,11 @@
 
 import argparse
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from bench import options, plots, progress, stats, view
+from bench import options, plots, progress, view
 from bench.errors import UsageError
 from bench.results import Cell
 from bench.session import Session
@@ -45,6 +46,8 @@ def sections(cells: Sequence[Cell]) -> list[view.Section]:
 
 
 def findings(scores: dict[str, Any]) -> list[view.Section]:
+    from entropy.plots import agreement_plots
+
     rows = [
         [
             row["scheme"],
@@ -56,7 +59,6 @@ def findings(scores: dict[str, Any]) -> list[view.Section]:
         for row in scores["materials"]
     ]
     headers = "Scheme", "Material", "Bytes", "Shannon, bits per byte", "Ideal at that length"
-    caption = "Mean Shannon entropy of each kind of material, beside ideal data of its length."
     note = (
         "The paper found scores near 8, and higher for post-quantum material. That is an effect of "
         "length: a perfect 32-byte key scores 4.88. "
@@ -66,17 +68,15 @@ def findings(scores: dict[str, Any]) -> list[view.Section]:
         "The mean Shannon entropy of each kind of material, from agreements on throwaway keys. "
         "Only built-in schemes are scored."
     )
-    plot = view.Plot("entropy", caption, partial(_draw, scores["materials"]))
-    return [view.Section("Entropy", method, [view.Table("", headers, rows, 2)], [plot], [note])]
+    table = view.Table("", headers, rows, labels=2)
+    drawn = [replace(plot, draw=partial(_fitted, plot)) for plot in agreement_plots(scores)]
+    return [view.Section("Entropy", method, [table], drawn, [note])]
 
 
-def _draw(materials: list[dict[str, Any]], figure: "Figure") -> None:
-    ideal = plots.Reference("ideal at that length")
-    series: dict[str, dict[str, stats.Estimate]] = {ideal: {}}
-    series |= {row["scheme"]: {} for row in materials}
-    for row in sorted(materials, key=lambda row: (row["bytes"], row["name"])):
-        label = f"{row['name']}, {row['bytes']:,}\N{NO-BREAK SPACE}B"
-        series[ideal][label] = stats.Estimate(row["ideal_shannon"])
-        series[row["scheme"]][label] = stats.Estimate(row["shannon"])
-    plots.points(figure.subplots(), series, "Mean Shannon entropy, bits per byte")
+def _fitted(plot: view.Plot, figure: "Figure") -> None:
+    """Finish a plot of `entropy` as our own are, so that it fits any width."""
+    plot.draw(figure)
+    figure.legends.clear()
+    if (axes := figure.axes[0]).get_xscale() == "log":
+        plots.plain_ticks(axes.xaxis)
     plots.share_legend(figure)

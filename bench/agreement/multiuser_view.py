@@ -125,7 +125,7 @@ def _users(cell: Cell) -> float:
 
 
 def _draw(cells: Sequence[Cell], figure: "Figure") -> None:
-    label = "Median time for all users, ms"
+    label = "Median time until all users finish, ms"
     if len(set(map(_users, cells))) == 1:
         by_row = columns.medians(cells, lambda cell: _cores(cell.params["cpus"]), ALL_DONE)
         plots.points(figure.subplots(), by_row, label)

@@ -214,7 +214,7 @@ def test_paper_without_privileges_runs_the_rest_and_says_what_it_needs(tmp_path)
     found = cells(tmp_path / "out.json")
     assert {cell["experiment"] for cell in found} == {"run", "stages", "multiuser", "eavesdropper"}
     assert cli.main(["report", str(tmp_path / "out.json"), "--svg", str(tmp_path)]) == 0
-    assert {"paper", "stages", "entropy"} <= {path.stem for path in tmp_path.glob("*.svg")}
+    assert {"paper", "stages", "entropy-by-length"} <= {path.stem for path in tmp_path.glob("*.svg")}
 
 
 def test_missing_gnu_time_is_named_before_any_work(tmp_path):
