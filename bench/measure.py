@@ -101,7 +101,6 @@ def _help(command: str, parser: Parser) -> None:
         parser.epilog = "Any option of a sweep's own command applies to every sweep that has it."
         options.add_runs(parser, default=None)
         options.add_server(parser)
-    parser.conflict_handler = "resolve"
     add_options(parser)
     parser.parse_args(["--help"])
 

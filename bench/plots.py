@@ -10,7 +10,6 @@ import numpy as np
 from bench.stats import Estimate
 from bench.view import Name
 from ska_kit import figures
-from ska_kit.figures import PALETTE as PALETTE
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist

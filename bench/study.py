@@ -87,7 +87,7 @@ def _sweeps(file: _File, command: str | None, quick: bool) -> list[Sweep]:
         # Without names, two sweeps could be taken for the same cells.
         name = _take(table, "name", str, f"sweep {number}" if file.sweep[1:] else "")
         try:
-            sweep = Sweep(_take(table, "command", str, usual), name or None)
+            sweep = Sweep(_take(table, "command", str, usual).lower(), name or None)
             if sweep.command not in EXPERIMENTS:
                 raise UsageError(f"set command to one of {', '.join(EXPERIMENTS)}")
             sweep.optional = _take(table, "optional", bool, False)

@@ -56,13 +56,15 @@ def overview(results: Results) -> list[view.Section]:
             pair.label,
             view.figure(pair.published_ms),
             view.interval(median := stats.median(pair.samples_ms)),
+            view.figure(stats.mean(pair.samples_ms).value),
             str(len(pair.samples_ms)),
             str(pair.failures),
             view.figure(pair.published_ms / median.value),
         ]
         for pair in pairs
     ]
-    headers = "Cell", "Published ms", "Here, median ms [95% CI]", "Samples", "Failed", "Speed-up"
+    here = "Here, median ms [95% CI]", "Mean ms", "Samples", "Failed"
+    headers = "Cell", "Published ms", *here, "Published / median"
     findings = _findings(processes, by_experiment.get("stages", []), crowds)
     tables = [
         view.Table("Elapsed time of hybrid", headers, rows),

@@ -125,7 +125,8 @@ def test_server_behind_the_path_still_reaches_its_kms(tmp_path):
     require_emulation()
     with Cosmian(tmp_path / "kms") as kms:
         flags = "--rtt", 30, "--loss", 5, "--runs", 2, "--kms", kms.config
-        (cell,) = measure(tmp_path, "network", *flags, *HYBRID)
+        own, cell = measure(tmp_path, "network", *flags, "--vault", "embedded,cosmian", *HYBRID)
+    assert (own["vault"], len(own["samples_ms"])) == ("embedded", 2)
     assert (cell["vault"], len(cell["samples_ms"]), cell["failures"]) == ("cosmian", 2, 0)
 
 
@@ -214,7 +215,9 @@ def test_paper_without_privileges_runs_the_rest_and_says_what_it_needs(tmp_path)
     found = cells(tmp_path / "out.json")
     assert {cell["experiment"] for cell in found} == {"run", "stages", "multiuser", "eavesdropper"}
     assert cli.main(["report", str(tmp_path / "out.json"), "--svg", str(tmp_path)]) == 0
-    assert {"paper", "stages", "entropy-by-length"} <= {path.stem for path in tmp_path.glob("*.svg")}
+    assert {"paper", "stages", "entropy-by-length"} <= {
+        path.stem for path in tmp_path.glob("*.svg")
+    }
 
 
 def test_missing_gnu_time_is_named_before_any_work(tmp_path):

@@ -24,7 +24,7 @@ def serving(tmp_path_factory):
         path.apply(Conditions(rtt_ms=RTT_MS))
         with path.server.entered():
             process = subprocess.Popen(
-                [*BENCH, "run", "--serve", f"{path.server_address}:7000"],
+                [*BENCH, "run", "--serve", f"{path.server_address}:7000", "--listen", "0.0.0.0"],
                 cwd=folder,
                 env=os.environ | {"TMPDIR": str(scratch)},
                 stderr=subprocess.PIPE,
@@ -51,6 +51,16 @@ def test_serving_side_builds_each_replicates_server_and_reports_its_cpu(serving,
     assert min(cell["samples_ms"]) > 3 * RTT_MS
     assert min(cell["series"]["server_cpu_ms"] + cell["series"]["server_unwrap_ms"]) > 0
     assert ticket.stat().st_mode & 0o077 == 0
+
+
+def test_crowd_enrols_at_the_serving_side(serving, tmp_path):
+    path, ticket = serving
+    flags = "-n", 3, "--runs", 1, "--scheme", "hybrid", "--ticket", ticket, "-o", "out.json"
+    with path.client.entered():
+        bench("multiuser", *flags, cwd=tmp_path)
+    (cell,) = cells(tmp_path / "out.json")
+    assert (len(cell["samples_ms"]), cell["workers"]) == (3, cell["server_cores"])
+    assert cell["series"]["server_cpu_ms"][0] > 0
 
 
 def test_serving_side_says_why_it_cannot_serve(serving, tmp_path):
