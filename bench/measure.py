@@ -4,6 +4,7 @@ import argparse
 import os
 import shlex
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 from bench import experiments, options, progress, runner, study, view
@@ -66,7 +67,12 @@ def main(command: str, parser: Parser, words: list[str]) -> None:
     common = Parser(prog=parser.prog, add_help=False, allow_abbrev=False)
     add_options(common)
     args, overrides = common.parse_known_args(words)
+    file = args.resume or args.output
+    with runner.locked(file) if file and not args.dry_run else nullcontext():
+        _measure(command, args, overrides)
 
+
+def _measure(command: str, args: argparse.Namespace, overrides: list[str]) -> None:
     if args.resume:
         results, plan = _resumed(command, args, overrides)
         runner.check(plan, _options(plan, resuming=True))

@@ -6,6 +6,7 @@ that passes between them, which is also what lets a run be resumed.
 """
 
 import argparse
+import fcntl
 import os
 import signal
 import subprocess
@@ -57,7 +58,6 @@ def begin(command: str, plan: Plan, output: Path | None, force: bool) -> Results
 
 def take_up(path: Path, force: bool) -> tuple[Results, Plan]:
     results = Results.load(path)
-    check_writable(path)
     if results.plan is None:
         raise UsageError(f"{path} is from bench 0.1, which kept no plan to resume. Run it anew.")
     if changes := ", ".join(machine.changes(results.machine, machine.describe())):
@@ -74,7 +74,7 @@ def carry_out(results: Results, plan: Plan) -> None:
     """Run what `results` lacks. Afterwards only the file is up to date."""
     results.status = "incomplete"
     pending = [n for n in range(plan.replicates) if _missing(results, plan, n)]
-    with stops_unwind(), _claimed(results):
+    with stops_unwind():
         for number in pending:
             # This process has measured nothing yet, so it is as fresh as any.
             if number == pending[0]:
@@ -88,17 +88,25 @@ def carry_out(results: Results, plan: Plan) -> None:
 
 
 @contextmanager
-def _claimed(results: Results) -> Iterator[None]:
-    """Make the file at once, so that a second run that names it is refused too."""
-    if results.path.exists() or not results.path.parent.exists():
+def locked(path: Path) -> Iterator[None]:
+    """Keep a second run off the file. Each save replaces it, so the lock is on a file beside it."""
+    check_writable(path)
+    target = path.resolve()
+    if not target.parent.is_dir():
         yield
         return
-    results.save()
-    try:
-        yield
-    finally:
-        if Results.load(results.path).is_empty:
-            results.path.unlink()
+    lock = target.with_name(f".{target.name}.lock")
+    with lock.open("a") as held:
+        try:
+            fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(
+                f"another run is writing {path}. Wait, or name another file."
+            ) from None
+        try:
+            yield
+        finally:
+            lock.unlink(missing_ok=True)
 
 
 def _missing(results: Results, plan: Plan, number: int) -> dict[int, argparse.Namespace]:

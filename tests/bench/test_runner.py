@@ -51,7 +51,9 @@ def test_run_that_is_cut_short_goes_on_where_it_stopped(tmp_path):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
-def test_stopping_a_later_replicate_ends_its_process_and_resume_adds_the_rest(tmp_path, stop):
+def test_stopping_a_later_replicate_ends_its_process_and_resume_adds_the_rest(
+    tmp_path, capsys, stop
+):
     scratch, output = tmp_path / "scratch", tmp_path / "out.json"
     scratch.mkdir()
     with subprocess.Popen(
@@ -61,7 +63,8 @@ def test_stopping_a_later_replicate_ends_its_process_and_resume_adds_the_rest(tm
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as run:
         wait_until(output.exists)
-        assert cli.main([*STAGES, "-o", str(output)]) == 2
+        assert cli.main(["stages", "--resume", str(output)]) == 2
+        assert "another run is writing" in capsys.readouterr().err
         wait_until(lambda: json.loads(output.read_text())["finished"])
         wait_until(lambda: len(psutil.Process(run.pid).children(recursive=True)) > 1)
         children = psutil.Process(run.pid).children(recursive=True)

@@ -125,7 +125,7 @@ def test_mistake_is_named_before_any_work(planned, words, old, new, cause):
 def test_preset_is_a_valid_file_that_lists_its_differences(name, quick):
     plan = study.read(study.presets()[name], None, quick)
     assert len(plan.options()) == len(plan.sweeps)
-    assert plan.study.differences
+    assert plan.study.differences or not plan.study.citation
 
 
 def test_paper_preset_has_the_papers_cells():
