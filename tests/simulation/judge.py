@@ -7,6 +7,7 @@ only if the run has given it a cause.
 from dataclasses import dataclass, field
 from itertools import count
 
+from ska.device.calls import RENEWING_REKEY
 from ska.errors import KeyUnavailable, Refused, Unavailable
 from ska.protocol import keyid, prekeys
 from ska.protocol.links import DEFAULT_LIFETIME
@@ -16,6 +17,7 @@ from tests.simulation.world import DAY, MINUTE
 LIFETIME = DEFAULT_LIFETIME
 _SYNC = 5 * MINUTE
 _BACK_OFF = 30
+_UNFINISHED = float("inf")
 # An issuer that reaches the server leaves a link this long before its end, fetched or not.
 _NEARLY_OVER = LIFETIME / 24 + _SYNC
 _GRANTS = ("enrol", "rekey", "offer", "fetch", "renew")
@@ -47,6 +49,7 @@ class Key:
     """Whether its link was made by a right clock, so that `expires` is a true time."""
     promised: bool
     """P14: both ends had synced since the last upset."""
+    issuer_synced: int
     covered: bool
     """P13: it must be collectable with no server."""
     collected: int = 0
@@ -300,6 +303,7 @@ class Judge:
                 *(issuer, collector, key.id, key.reveal(), key.expires_at, self.turn()),
                 timely=not skew and (settled or not self.clock_was_wrong),
                 promised=settled,
+                issuer_synced=self.of[issuer].synced,
                 covered=now < until and self.of[issuer].reached_at < until - _NEARLY_OVER,
             )
         )
@@ -329,7 +333,7 @@ class Judge:
             require(issuer not in self._revoked_since, "P11", f"the server took {issuer}'s key")
             require(not self.halted, "P17", "the server gave a key while halted")
         key.collected = self.turn()
-        if collector and key.promised and key.turn > self._last_change(issuer, collector):
+        if collector and key.promised and key.issuer_synced > self._last_change(issuer, collector):
             self._cover(issuer, collector, key.expires - 2)
 
     def not_collected(self, key, error, *, troubled):
@@ -362,9 +366,13 @@ class Judge:
         """Look into a home after it has called. `whole` is after an undisturbed `sync`."""
         history, state, now = self.of[machine], machine.read(), self._time.now
         contact = state.contact
+        # A rekey by hand that was cut short takes effect when a later call settles it.
+        rekeying = bool(state.pending and state.pending.operation == RENEWING_REKEY)
         if contact.synced != history.last_sync and contact.synced.boot:
             history.last_sync = contact.synced
             self._synced(machine)
+        if rekeying or history.rekeyed == _UNFINISHED:
+            history.rekeyed = _UNFINISHED if rekeying else self.turn()
         if contact.failure:
             history.failed_at = now
         self._check_prekeys(machine, state, whole)

@@ -69,6 +69,20 @@ def generate(seed, length=STEPS):
     def skew(who):
         return [f"skew {who} {pick(_SKEWS)}", *pick(([], [f"reboot {who}"])), f"skew {who} 0s"]
 
+    def outage():
+        """It begins just after a renewal, or whenever the steps before it allow."""
+        both, who = pair(), pick((None, None, device()))
+        start, end = (f"cut {who}", f"reconnect {who}") if who else ("down", "up")
+        renewal = pick(("", f"agree {both}; wait 25h; issue {both}; "))
+        return [f"{renewal}{start}; agree {both}", f"wait {pick(_WAITS)}; agree {both}", end]
+
+    def wrong_server():
+        issuer, collector = pair().split()
+        before = pick((f"issue {issuer} {collector}", f"issue {issuer} server", "back-up; rotate"))
+        after = "restore 0" if "rotate" in before else f"sync {collector}; collect 0"
+        wrong = f"skew server {pick(_SKEWS)}; wait {pick(_WAITS[:7])}"
+        return [f"{before}; {wrong}", f"skew server 0s; {after}"]
+
     def change():
         return pick((f"rekey {device()}", f"rekey {device()}", "wait 25h", f"revoke {device()}"))
 
@@ -90,7 +104,8 @@ def generate(seed, length=STEPS):
         lambda: [f"replay {rng.randrange(20)}"],
         lambda: [f"crash {device()} {rng.randrange(40)}"],
         lambda: [f"reboot {pick([device(), device(), 'server'])}"],
-        lambda: ["down", f"wait {pick(_WAITS)}", f"agree {pair()}", "up"],
+        outage,
+        wrong_server,
         lambda: [f"cut {(who := device())}", f"wait {pick(_WAITS)}", f"reconnect {who}"],
         lambda: skew(device()),
         lambda: skew("server"),
@@ -115,9 +130,9 @@ def generate(seed, length=STEPS):
         stories = [story for story in stories if story]
         if luck < (0.15 if stories else 0.5):
             stories.append(pick(chosen)())
-            steps.append(stories[-1].pop(0))
+            steps += stories[-1].pop(0).split("; ")
         elif luck < 0.65 and stories:
-            steps.append(pick(stories).pop(0))
+            steps += pick(stories).pop(0).split("; ")
         else:
             steps.append(work())
     return steps
