@@ -18,6 +18,9 @@ FINDINGS = {
     "revoking an invite whose enrolment was lost reaches the device's peers": (
         "invite d; snapshot; enrol d; agree a d; roll-back 0; sync d; revoke d; sync a; agree a d"
     ),
+    "two agents do not wake each other for ever during a halt": (
+        "agent a; agent b; agree a b; snapshot; revoke a; sync b; roll-back 0; wait 4m"
+    ),
 }
 
 

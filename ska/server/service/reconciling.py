@@ -105,7 +105,9 @@ class Reconciler:
                 known.append(rows[link.id])
             elif link.fetched and not has_stated and len(rows) < _MAX_ADOPTED:
                 known.append(self._adopt(self.caller.id, peer.id, link))
-                self._to_tell.append((peer.id, self.caller.name))
+                # In a halt, a collector that lacks the link would wake the issuer, without end.
+                if not self._meta.halted:
+                    self._to_tell.append((peer.id, self.caller.name))
         return known
 
     def _incoming(self, peer: DeviceRow, stated: tuple[Stated, ...]) -> tuple[int, ...]:
