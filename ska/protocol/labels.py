@@ -29,6 +29,7 @@ REKEY_SECRET = b"ska/v1 rekey secret"
 # Links and session keys
 SERVER_LINK = b"ska/v1 server link"
 OFFER = b"ska/v1 offer"
+PART = b"ska/v2 part"
 PEER_LINK = b"ska/v1 peer link"
 CHILDREN = b"ska/v1 children"
 SESSION_KEY = b"ska/v1 session key"

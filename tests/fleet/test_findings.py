@@ -21,6 +21,10 @@ FINDINGS = {
     "two agents do not wake each other for ever during a halt": (
         "agent a; agent b; agree a b; snapshot; revoke a; sync b; roll-back 0; wait 4m"
     ),
+    "an offer replayed to a store that went back gives the same link": (
+        "sync c; agree a b; copy c; snapshot; agree a c; rekey b; agree b a; put-back c 1; "
+        "roll-back 0; replay 9"
+    ),
 }
 
 

@@ -10,9 +10,10 @@ from typing import assert_never
 
 from ska.common.logs import log
 from ska.errors import Malformed, Refused
-from ska.protocol import links
+from ska.protocol import labels, links
 from ska.protocol.chain import Chain
-from ska.protocol.crypto.secret import KEY_BYTES, Secret
+from ska.protocol.crypto.secret import Secret
+from ska.protocol.crypto.symmetric import derive
 from ska.protocol.encoding import join
 from ska.protocol.links import Party, Span
 from ska.protocol.operations import (
@@ -70,7 +71,7 @@ class Operations:
                 case Lookup():
                     return pack(self._lookup(call))
                 case Deposit():
-                    return self._offer(call)
+                    return self._offer(call, chain)
                 case Fetch():
                     return pack(self._fetch(call))
                 case Renew():
@@ -112,7 +113,7 @@ class Operations:
             found.append(row and records.cards.card(row, records.devices.identity(row)))
         return Cards(tuple(found), records.cards.after(call.charter))
 
-    def _offer(self, call: Deposit) -> bytes:
+    def _offer(self, call: Deposit, chain: Chain) -> bytes:
         # The collector checks the signatures: here the call itself proves who offers.
         offer, caller, stored = (
             links.unverified_offer(call.signed),
@@ -129,7 +130,8 @@ class Operations:
         most = self._config.max_links
         if others >= most or offers - (call.replaces is not None) >= _OFFERS_PER_PEER * most:
             raise Refused(Reason.LIMIT)
-        part = os.urandom(KEY_BYTES)
+        # Not random: a store that went back must give a replayed offer the part that it had.
+        part = derive(chain.key, labels.PART, call.signed).reveal()
         row = LinkRow(caller.id, peer.id, offer.span.id, offer.span.expires, prekey=offer.prekey)
         if not stored.rows.add(stored.holding(row, Secret(call.signed), Secret(part))):
             raise Refused(Reason.DUPLICATE)
