@@ -17,6 +17,8 @@ from ska.protocol.scheme import Terms
 from ska.protocol.structures import Digest, Id, pack, unpack
 from ska.protocol.tree import MAX_SKEW
 
+_MAX_STEP = 2**16
+
 
 class Prekey(NamedTuple):
     deployment: Id
@@ -27,12 +29,14 @@ class Prekey(NamedTuple):
 
 def next_number(latest: int, now: float) -> int:
     """The time passes any number that was once published, and that home and store have lost."""
-    return max(latest + 1, int(1000 * now))
+    time = int(1000 * now)
+    # After a clock that was ahead, the step still depends on the time.
+    return time if time > latest else latest + 1 + time % _MAX_STEP
 
 
 def check_number(number: int, latest: int, now: float) -> None:
     """It is bounded, so that a thief cannot use the numbers up."""
-    if not latest < number <= next_number(latest, now + MAX_SKEW):
+    if not latest < number <= max(latest + _MAX_STEP, int(1000 * (now + MAX_SKEW))):
         raise Refused(Reason.PREKEY)
 
 

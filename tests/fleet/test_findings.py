@@ -25,6 +25,10 @@ FINDINGS = {
         "sync c; agree a b; copy c; snapshot; agree a c; rekey b; agree b a; put-back c 1; "
         "roll-back 0; replay 9"
     ),
+    "a prekey's number does not come twice after a clock that was ahead": (
+        "agent a; skew server 31d; wait 6m; skew server 0s; copy a; snapshot; rekey a; "
+        "agree b a; put-back a 1; roll-back 0"
+    ),
 }
 
 
