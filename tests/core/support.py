@@ -6,6 +6,9 @@ import os
 import signal
 from pathlib import Path
 
+from ska.device.home.folder import Home, state_change
+from ska.protocol import envelope, labels
+from ska.protocol.envelope import Letter, Pass
 from ska.protocol.observer import Observer
 
 
@@ -46,6 +49,50 @@ def flipped(data, position):
     altered = bytearray(data)
     altered[position] ^= 1
     return bytes(altered)
+
+
+def state_of(home):
+    with Home(home).files() as files:
+        return files.find_state()
+
+
+def change_state(home, **changes):
+    with Home(home).files() as files:
+        files.save(state_change(files.state()._replace(**changes)))
+
+
+def opened(site, request, answer):
+    """Return the message and its answer, as the server sees them inside their envelopes."""
+    visit = site.service.door.open(request)
+    receipt = envelope.open_answer(visit.holder.door_key, request, answer)
+    return visit.letter.message, receipt.answer
+
+
+def wrapped(site, device_id, mac_key, message):
+    """Return a good envelope around any message, and its key."""
+    key = envelope.door_key(mac_key)
+    sealed = Pass(device_id, 0, key).seal(site.directory.key(labels.PASS_KEY), os.urandom)
+    return envelope.create_request(sealed, key, Letter(b"", message), os.urandom), key
+
+
+def ask(site, device_id, mac_key, message):
+    request, key = wrapped(site, device_id, mac_key, message)
+    return envelope.open_answer(key, request, site.service.answer(request).body)
+
+
+def with_message(site, request, message):
+    """Return the envelope with another message, as whoever has its door key could."""
+    visit = site.service.door.open(request)
+    letter = visit.letter._replace(message=message)
+    sealed_pass = envelope.unverified_pass(request)
+    return envelope.create_request(sealed_pass, visit.holder.door_key, letter, os.urandom)
+
+
+def answering(site, request, answer):
+    """Return a good envelope around any answer to `request`."""
+    door = site.service.door
+    visit = door.open(request)
+    return door.seal(visit, door.hear(visit), envelope.Status.ANSWERED, answer)
 
 
 class Material(Observer):

@@ -9,17 +9,19 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ska import SkaError
-from ska.device.home import state
+from ska.device import linking
 from ska.device.home.folder import Home
 from ska.errors import ConfigError, InputError, KeyUnavailable, Refused, Unavailable
-from ska.protocol import calls, tree
+from ska.protocol import calls, links, tree
+from ska.protocol.messages import Kind
 from ska.server import Server, rotation
-from ska.server.service import upkeep
+from ska.server.service.answers import Admitted
 from ska.server.vault import VaultUnavailable
-from tests.core.support import contents
+from tests.core.support import change_state, contents, opened, state_of
+from tests.fleet.support import DAY, HOUR, MINUTE, keep_up
 from tests.harness import agree
 
-HOUR = 3600
+LIFETIME = links.DEFAULT_LIFETIME
 
 
 @pytest.mark.parametrize("scheme", ["classic", "quantum", "hybrid"])
@@ -88,7 +90,7 @@ def test_devices_link_only_within_a_group(site):
     plain = site.enrol("plain")
     agree(red, both)
     agree(plain, both)
-    with pytest.raises(Refused, match="groups"):
+    with pytest.raises(Refused, match="in no group"):
         red.session("plain")
     assert ("link denied", "red") in site.events()
 
@@ -142,15 +144,20 @@ def test_a_name_outside_the_alphabet_is_refused(site, name):
     assert not (site.scratch / "invite").exists()
 
 
-def test_a_live_link_makes_no_call_until_half_life(site, pair):
+def test_a_live_link_makes_no_call_between_syncs_and_serves_a_third_of_its_life(site, pair):
     alice, bob = pair
     first = agree(alice, bob)
     calls_made = len(site.wire.recording)
-    site.time.passed = HOUR / 2 - 10
+    site.time.passed = 2 * MINUTE
     assert agree(alice, bob).id[:8] == first.id[:8]
     assert len(site.wire.recording) == calls_made
+    site.time.passed = LIFETIME / 3 - HOUR
     late = alice.session("bob")
-    site.time.passed = HOUR / 2 + 10
+    bob.sync(), alice.sync()
+    assert agree(alice, bob).id[:8] == first.id[:8]
+    site.time.passed = LIFETIME / 3
+    alice.session("bob")
+    bob.sync(), alice.sync()
     assert agree(alice, bob).id[:8] != first.id[:8]
     assert bob.collect("alice", late.id).reveal() == late.reveal()
 
@@ -159,9 +166,9 @@ def test_links_ride_out_an_outage_until_they_expire(site, pair):
     alice, bob = pair
     agree(alice, bob)
     site.wire.down = True
-    site.time.passed = HOUR - 100
+    site.time.passed = LIFETIME - 10 * MINUTE
     agree(alice, bob)
-    site.time.passed = HOUR + 1
+    site.time.passed = LIFETIME + 1
     with pytest.raises(Unavailable):
         alice.session("bob")
     site.wire.down = False
@@ -172,17 +179,21 @@ def test_an_expired_link_is_purged_and_never_revives(site, pair):
     alice, bob = pair
     agree(alice, bob)
     key, to_server = alice.session("bob"), alice.session()
-    site.time.passed = HOUR + 1
+    site.time.passed = LIFETIME + 1
     with pytest.raises(KeyUnavailable, match="expired"):
         bob.collect("alice", key.id)
     with pytest.raises(KeyUnavailable, match="expired"):
         site.server.collect("alice", to_server.id)
-    upkeep.purge(site.directory)
+    keep_up(site, DAY + 2 * HOUR)
     assert site.dump()["links"] == []
-    site.time.passed = 0
-    with pytest.raises(KeyUnavailable):
-        bob.collect("alice", key.id)
-    site.time.passed = HOUR + 1
+    site.server_clock.skew = site.device_clock.skew = -site.time.passed
+    bob.sync()
+    with Home(bob.home).files() as files:
+        assert files.links("alice").incoming == ()
+    for end, issued in ((bob, key), (site.server, to_server)):
+        with pytest.raises(KeyUnavailable):
+            end.collect("alice", issued.id)
+    site.server_clock.skew = site.device_clock.skew = 0
     site.agree_with_server(alice)
 
 
@@ -199,27 +210,14 @@ def test_a_shorter_lifetime_reaches_enrolled_devices(site, pair):
     assert pair[0].status().link_lifetime == 60
 
 
-def test_a_collector_whose_clock_is_wrong_loses_no_link(site, pair):
-    alice, bob = pair
-    key = alice.session("bob")
-    site.device_clock.skew = -400
-    with pytest.raises(Refused, match="clocks"):
-        bob.collect("alice", key.id)
-    site.device_clock.skew = 400
-    with pytest.raises(Refused, match="clocks"):
-        bob.session("alice")
-    site.device_clock.skew = 0
-    assert bob.collect("alice", key.id).reveal() == key.reveal()
-
-
 def test_rekey_keeps_the_identity_and_incoming_links_and_replaces_the_rest(site, pair):
     alice, bob = pair
     outgoing, to_server = agree(alice, bob), alice.session()
     agree(bob, alice)
     incoming = bob.session("alice")
-    before, (_, old_chain) = alice.status(), state.load(Home(alice.home))
+    before, old_chain = alice.status(), state_of(alice.home).chain
     alice.rekey()
-    _, new_chain = state.load(Home(alice.home))
+    new_chain = state_of(alice.home).chain
     assert alice.status().fingerprint == before.fingerprint
     assert new_chain.mac_key != old_chain.mac_key
     assert new_chain.key != old_chain.step(new_chain.counter - old_chain.counter).key
@@ -237,7 +235,8 @@ def test_a_rekey_outlives_a_rotation_between_its_two_calls(site, pair):
 
     site.wire.carry = rotating
     pair[0].rekey()
-    assert pair[0].status().calls == 4
+    assert state_of(pair[0].home).prekey_number > 0
+    assert [opened(site, *each)[0][4] for each in site.wire.recording].count(Kind.REKEY) == 2
     site.agree_with_server(pair[0])
 
 
@@ -256,7 +255,8 @@ def test_a_copy_of_a_home_is_refused_and_audited(site, pair, lead, reason):
     alice, bob = pair
     copy = site.open(shutil.copytree(alice.home, site.scratch / "copy"))
     for _ in range(lead):
-        alice.repin("bob", bob.status().fingerprint)
+        with pytest.raises(Refused, match="nobody is unknown"):
+            alice.session("nobody")
     with pytest.raises(Refused) as refusal:
         copy.session("bob")
     assert refusal.value.reason == reason
@@ -266,10 +266,7 @@ def test_a_copy_of_a_home_is_refused_and_audited(site, pair, lead, reason):
 
 def test_a_server_that_is_behind_catches_up_within_a_bound(site, pair, monkeypatch):
     alice, bob = pair
-    home = Home(alice.home)
-    own, chain = state.load(home)
-    with home.files() as files:
-        files.save(own._replace(chain=chain.step(50)).change())
+    change_state(alice.home, chain=state_of(alice.home).chain.step(50))
     monkeypatch.setattr(calls, "MAX_CATCH_UP", 49)
     with pytest.raises(Refused, match="too far behind"):
         alice.session("bob")
@@ -289,8 +286,9 @@ def test_a_call_that_ends_in_an_error_advances_the_chain(pair):
 def test_open_links_are_limited_for_each_device(site, pair):
     site.configure(max_links=2)
     alice, bob = pair
-    site.enrol("carol")
+    site.enrol("carol"), site.enrol("dave")
     key = alice.session("bob")
+    alice.session("dave")
     with pytest.raises(Unavailable, match="open links"):
         alice.session("carol")
     bob.collect("alice", key.id)
@@ -350,8 +348,9 @@ def test_one_invite_raced_by_many_has_one_winner(site):
 def test_the_loser_of_a_race_resends_the_winners_reply(site):
     def raced(request):
         with ThreadPoolExecutor(4) as pool:
-            [answer] = set(pool.map(site.wire.deliver, [request] * 4))
-        return answer
+            answers = list(pool.map(site.wire.deliver, [request] * 4))
+        assert len({opened(site, request, answer) for answer in answers}) == 1
+        return answers[0]
 
     site.wire.carry = raced
     alice, bob = site.enrol("alice"), site.enrol("bob")
@@ -383,21 +382,25 @@ def test_p11_a_revoked_device_is_refused_at_once_and_by_peers_within_a_lifetime(
     ):
         with pytest.raises(Refused):
             attempt()
-    site.time.passed = HOUR / 2 + 1
+    site.wire.down = True
+    site.time.passed = LIFETIME + 1
+    with pytest.raises(KeyUnavailable, match="expired"):
+        bob.collect("alice", held.id)
+    with pytest.raises(Unavailable):
+        bob.session("alice")
+    site.wire.down = False
     for _ in range(2):
         with pytest.raises(Refused, match="revoked"):
             bob.session("alice")
-    site.wire.down = True
-    site.time.passed = HOUR + 1
-    with pytest.raises(KeyUnavailable, match="expired"):
-        bob.collect("alice", held.id)
 
 
 def test_p11_a_revocation_beats_a_call_that_is_under_way(site, pair):
     def overtaken(request):
-        admitted = site.service.admit(request)
+        door, dispatcher = site.service.door, site.service._dispatcher
+        visit = door.open(request)
+        admitted = Admitted(visit, door.hear(visit), dispatcher.authenticate(visit.letter.message))
         site.server.revoke("alice")
-        return site.service.serve(admitted).body
+        return site.service.finish(admitted).body
 
     site.wire.carry = overtaken
     with pytest.raises(Refused, match="this device or its invite was revoked"):
@@ -412,13 +415,14 @@ def test_p11_a_revocation_needs_no_vault(site, pair):
         pair[0].session("bob")
 
 
-def test_p11_a_device_cannot_outlast_its_revocation_with_a_long_link(site, pair):
+def test_p11_a_device_cannot_outlast_its_revocation_with_a_long_link(site, pair, monkeypatch):
     alice, _ = pair
-    home = Home(alice.home)
-    alice.repin("bob", pair[1].status().fingerprint)
-    with home.files() as files:
-        files.save(state.find(files)._replace(link_lifetime=10 * HOUR).change())
-    assert alice.session("bob").expires_at <= alice.status().keyed_at + HOUR + 60
+    lookup = linking._lookup
+    with monkeypatch.context() as patch:
+        patch.setattr(linking, "_lookup", lambda *args: (lookup(*args)[0], LIFETIME + 1))
+        with pytest.raises(Unavailable, match="settings"):
+            alice.session("bob")
+    assert alice.session("bob").expires_at <= site.time.now() + LIFETIME
 
 
 def test_p2_the_server_collects_each_key_once(site, pair):
@@ -438,7 +442,7 @@ def test_a_wrong_clock_does_not_make_every_key_a_call(site, skew):
 
 def test_a_clock_that_runs_ahead_costs_no_live_link(site, pair):
     first = agree(*pair)
-    site.time.passed, site.device_clock.skew = HOUR / 2, 400
+    site.time.passed, site.device_clock.skew = HOUR, LIFETIME
     assert agree(*pair).id[:8] == first.id[:8]
 
 

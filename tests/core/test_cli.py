@@ -202,6 +202,6 @@ def test_an_oversized_request_is_refused_before_it_is_sent(live):
         socket.create_connection((host, port), timeout=15), server_hostname=host
     ) as connection:
         connection.sendall(
-            b"POST /v1/messages HTTP/1.1\r\nhost: x\r\ncontent-length: 99999\r\n\r\n"
+            b"POST /v2/messages HTTP/1.1\r\nhost: x\r\ncontent-length: 99999\r\n\r\n"
         )
         assert connection.recv(100).startswith(b"HTTP/1.1 413")

@@ -54,7 +54,7 @@ def test_a_changed_kem_key_is_not_taken_for_a_typo(live):
     alice, bob = live.enrol(), live.enrol()
     key, path = alice.session(bob.name), file_of(bob, "device.json")
     whole, home = path.read_bytes(), ("--home", bob.home)
-    path.write_bytes(flipped(whole, re.search(rb'kem_keys": \["', whole).end() + 5))
+    path.write_bytes(flipped(whole, re.search(rb'prekeys": \[\[0, \["', whole).end() + 5))
     collect = ("session", *home, "--peer", alice.name, "--id", key.id)
     for command in (("status", *home), collect):
         assert "device.json is damaged" in refused(*command)
@@ -95,11 +95,11 @@ def test_one_peers_damaged_file_harms_no_other_and_the_remedy_works(site, pair, 
     agree(carol, alice)
     site.agree_with_server(alice)
     assert [bool(peer.problem) for peer in alice.peers()] == [True, False]
-    with pytest.raises(StorageError, match=r"--repin bob FINGERPRINT.*`ska rekey` on bob"):
+    with pytest.raises(StorageError, match="--repin bob FINGERPRINT"):
         alice.session("bob")
 
     alice.repin("bob", bob.status().fingerprint)
-    bob.rekey()
+    bob.sync()
     assert alice.status().problems == []
     agree(alice, bob)
     agree(bob, alice)
@@ -107,13 +107,13 @@ def test_one_peers_damaged_file_harms_no_other_and_the_remedy_works(site, pair, 
         alice.collect("bob", taken.id)
 
 
-def test_a_key_on_a_lost_link_names_the_remedy(pair):
+def test_a_lost_link_is_replaced_after_a_sync_at_both_ends(pair):
     alice, bob = pair
     agree(bob, alice)
     file_of(alice, "bob.links").unlink()
-    with pytest.raises(KeyUnavailable, match="have bob run `ska rekey`"):
+    with pytest.raises(KeyUnavailable, match="no live link"):
         agree(bob, alice)
-    bob.rekey()
+    alice.sync(), bob.sync()
     agree(bob, alice)
 
 

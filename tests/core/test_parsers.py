@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 
 from ska import Device, SkaError
 from ska.common.settings import convert
-from ska.device.home import state
 from ska.device.home.folder import Home
 from ska.device.home.migrations import FORMAT
 from ska.errors import ConfigError, InputError, Malformed, StorageError
@@ -29,6 +28,7 @@ from ska.protocol import (
     links,
     messages,
     operations,
+    prekeys,
 )
 from ska.protocol.crypto.symmetric import seal
 from ska.protocol.identity import Identity
@@ -37,6 +37,7 @@ from ska.protocol.messages import Header, Kind
 from ska.protocol.observer import NOBODY
 from ska.protocol.scheme import Cost, Scheme, Terms
 from ska.server import config
+from tests.core.support import ask, state_of
 from tests.harness import Deployment, agree
 
 with_fixtures = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -72,9 +73,10 @@ def invite_file(tmp_path_factory):
 def structures(invite_file):
     given = Invite.decode(invite_file)
     terms = given.terms
-    own, public = identity.generate(terms.scheme, os.urandom, NOBODY)
+    own, _, public = identity.generate(terms.scheme, os.urandom, NOBODY)
     span = links.Span(1, 2, 3)
-    offer = links.unverified_offer(links.create_offer(terms, own, "bob", public, span)[1])
+    prekey = prekeys.verify(terms.deployment, public, b"")._replace(number=1)
+    offer = links.unverified_offer(links.create_offer(terms, own, "bob", public, prekey, span)[1])
     _, proposal = exchange.propose(terms, given.wrap_keys, b"", given.secret, os.urandom, NOBODY)
     decoders = [Terms, Scheme, Cost, Identity, links.Span, links.Party, links.Offer]
     values = [terms, terms.scheme, terms.cost, public, span, offer.issuer, offer]
@@ -115,7 +117,7 @@ def test_any_authentic_call_gets_a_sealed_reply(site, pair, operation, arguments
     plaintext = encoding.join(operation.encode(), arguments)
     sealed = seal(chain.key, labels.REQUEST, plaintext, header.encode(), os.urandom)
     request = messages.create(chain.mac_key, header, sealed)
-    reply = calls.consume_reply(chain, request, site.wire.deliver(request))
+    reply = calls.consume_reply(chain, request, ask(site, record.id, keys.mac_key, request).answer)
     assert reply.status in {"ok", "malformed", "unknown peer", "unknown link", "identity", "terms"}
 
 
@@ -156,13 +158,13 @@ def test_an_edited_invite_is_the_same_or_refused(invite_file, edits):
 def test_an_invite_names_what_is_wrong_with_it(invite_file, monkeypatch):
     whole = Invite.decode(invite_file)
     with monkeypatch.context() as patch:
-        patch.setattr(invite, "FORMAT", 2)
+        patch.setattr(invite, "FORMAT", 3)
         future = whole.encode()
     for file, cause in [
         (b"", "no BEGIN"),
         (invite_file[:900], "cut short"),
         (invite_file + whole._replace(expires=1).encode(), "more than one"),
-        (future, "format 2"),
+        (future, "format 3"),
         (bytes(invite.MAX_BYTES + 1), "over 32 MiB"),
     ]:
         with pytest.raises(InputError, match=cause):
@@ -214,7 +216,7 @@ def test_any_value_of_a_setting_is_taken_or_named_as_a_mistake(key, value):
         ("link_lifetme = 5", "", "did you mean link_lifetime"),
         ("", "workers = 5", "move it above"),
         ('workers = "5"', "", "workers must be a whole number"),
-        ("link_lifetime = 999999", "", "from 2 to 86400"),
+        ("link_lifetime = 9999999", "", "from 2 to 1209600"),
         ("listen = :1", "", "line 1"),
         ('listen = "nowhere:x"', "", "HOST:PORT"),
         ('default_scheme = "classic"', "", "not quantum-safe"),
@@ -252,7 +254,7 @@ def test_nonsense_under_a_right_checksum_is_read_or_named(pair, name, member, va
     try:
         with suppress(StorageError):
             device = Device.open(home.path)
-            assert device.status().calls == state.load(home)[1].counter
+            assert device.status().calls == state_of(home.path).chain.counter
             assert [peer.name for peer in device.peers()] == ["bob"]
     finally:
         path.write_bytes(original)

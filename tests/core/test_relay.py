@@ -10,13 +10,11 @@ import pytest
 
 from ska.common.addresses import free_port
 from ska.device import invites
-from ska.device.home import state
-from ska.device.home.folder import Home
 from ska.errors import AuthenticationFailed
-from ska.protocol.messages import PATH
+from ska.protocol.envelope import PATH
 from ska.server import directory
 from ska.server.throwaway import ServerProcess, probe_context
-from tests.core.support import Material, flipped
+from tests.core.support import Material, flipped, opened, state_of
 from tests.harness import Deployment, agree
 
 
@@ -80,14 +78,15 @@ def story(site, prefix, attempt=lambda action: action()):
     key = attempt(lambda: alice.session(bob.name))
     assert attempt(lambda: bob.collect(alice.name, key.id)).reveal() == key.reveal()
     attempt(alice.rekey)
+    attempt(bob.sync)
     secrets += [key, site.agree_with_server(alice)]
     for device in devices:
-        secrets += state.load(Home(device.home))[1][1:]
+        secrets += state_of(device.home).chain[1:]
     kinds = ("private key", "share", "combined secret", "derived key", "root key")
     return devices, [s.reveal() for s in secrets] + [s for k in kinds for s in material.seen[k]]
 
 
-MESSAGES = 7
+MESSAGES = 12
 
 
 def test_p3_p10_neither_the_relay_nor_the_log_sees_a_secret(relay):
@@ -99,8 +98,7 @@ def test_p3_p10_neither_the_relay_nor_the_log_sees_a_secret(relay):
         assert secret not in wire
         assert secret.hex() not in log
         assert repr(secret)[2:-1] not in log
-    # Inside calls, not even who links with whom.
-    assert b"quiet-b" not in wire
+    assert b"quiet-" not in wire
 
 
 def test_p3_p8_any_change_to_a_request_gets_the_one_refusal(relay):
@@ -144,7 +142,8 @@ def test_p9_each_message_in_turn_may_be_lost_repeated_or_delayed(relay, fault, t
         held.append(request)
         if fault == "repeat":
             first = relay.forward(request)
-            assert relay.forward(request) == first
+            again = relay.forward(request)
+            assert opened(relay, request, again[1]) == opened(relay, request, first[1])
             return first
         if fault == "lose-answer":
             relay.forward(request)

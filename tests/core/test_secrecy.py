@@ -5,29 +5,50 @@ import os
 import pickle
 import re
 import shutil
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
 
-from ska.device import invites
-from ska.device.home import state
+from ska.device import exchanges, invites, linking
 from ska.device.home.folder import Home
 from ska.errors import AuthenticationFailed, KeyUnavailable, Refused, SkaError, Unavailable
-from ska.protocol import calls, exchange, identity, keyid, labels, links, messages, tree
+from ska.protocol import (
+    calls,
+    envelope,
+    exchange,
+    identity,
+    keyid,
+    labels,
+    links,
+    messages,
+    prekeys,
+    tree,
+)
 from ska.protocol.crypto.secret import Secret
 from ska.protocol.crypto.symmetric import digest
-from ska.protocol.encoding import join, split
+from ska.protocol.encoding import split
+from ska.protocol.envelope import Status
 from ska.protocol.identity import Identity
 from ska.protocol.messages import Kind
 from ska.protocol.observer import NOBODY
-from ska.protocol.scheme import SCHEMES, Cost
+from ska.protocol.operations import Fetched, Found
+from ska.protocol.scheme import SCHEMES, Cost, Terms
 from ska.server import Server
 from ska.server.service.operations import Operations
 from ska.server.store.database import StoreUnavailable
-from ska.server.store.devices import Devices
 from ska.server.vault import VaultUnavailable
-from tests.core.support import Material, contents, flipped
+from tests.core.support import (
+    Material,
+    answering,
+    contents,
+    flipped,
+    opened,
+    state_of,
+    with_message,
+)
+from tests.fleet.support import DAY, HOUR
 from tests.harness import agree
 
 GUESS = Secret(bytes(32))
@@ -40,9 +61,9 @@ class RecordedEnrolment:
         path, material = site.invite("alice"), Material()
         self.invite = invites.read(path)
         self.key = site.use(path, site.scratch / "alice", observer=material).session()
-        request, answer = site.wire.recording[0]
+        request, answer = opened(site, *site.wire.recording[0])
         mac_key = messages.invite_mac_key(self.invite.secret)
-        public, proposal = split(messages.verify(mac_key, request), 2)
+        public, proposal, _, _ = split(messages.verify(mac_key, request))
         self.fingerprint = identity.fingerprint(public)
         self.proposal = exchange.Proposal.decode(proposal, self.invite.terms)
         self.grant = messages.consume_answer(mac_key, request, answer)
@@ -99,9 +120,9 @@ def test_p5_the_invite_the_vault_and_a_recording_reveal_no_key(site):
     with site.directory.store.reading() as records:
         handles = records.wrap_keys.handles(terms.wrap_key_ids)
     inputs = seen.proposal.vault_inputs(terms.scheme)
-    opened, _ = site.directory.vault.unwrap([(handles[kem], kem, data) for kem, data in inputs])
+    unwrapped, _ = site.directory.vault.unwrap([(handles[kem], kem, data) for kem, data in inputs])
     stolen = exchange.combine_shares(
-        terms.scheme, seen.proposal, opened, seen.fingerprint, seen.invite.secret
+        terms.scheme, seen.proposal, unwrapped, seen.fingerprint, seen.invite.secret
     )
     assert stolen == exchange._combine(
         seen.proposal, seen.fingerprint, seen.invite.secret, seen.shares
@@ -113,7 +134,7 @@ def test_p5_the_invite_the_vault_and_a_recording_reveal_no_key(site):
 
 def test_p5_not_even_a_vault_that_kept_the_root_key_reveals_one(site):
     seen = RecordedEnrolment(site)
-    ciphertexts, span, _ = split(seen.grant)
+    ciphertexts, span, _, _ = split(seen.grant)
     combined = exchange._combine(seen.proposal, seen.fingerprint, seen.invite.secret, seen.shares)
     derived = exchange.stretch(combined, seen.invite.terms.cost, NOBODY)
     transcript = digest(labels.TRANSCRIPT, combined.digest, ciphertexts, span)
@@ -156,17 +177,18 @@ def yields(secrets, key):
     return key.reveal() in secrets
 
 
-def readable(secrets, recording):
+def readable(site, secrets):
     """The recorded calls that any secret opens, as a chain key now or a few steps on."""
-    opened = []
-    for request, _ in recording:
+    found = []
+    for each in site.wire.recording:
+        request, _ = opened(site, *each)
         header = messages.unverified_header(request)
         for secret in secrets:
             for steps in range(4):
                 with suppress(AuthenticationFailed):
                     chain = calls.Chain(0, Secret(secret), GUESS).step(steps)
-                    opened.append(calls.open_request(chain, header, request[29:-32]))
-    return opened
+                    found.append(calls.open_request(chain, header, request[29:-32]))
+    return found
 
 
 @pytest.mark.parametrize("victim", [0, 1])
@@ -177,12 +199,12 @@ def test_p6_a_stolen_home_and_a_recording_yield_no_earlier_key(site, pair, victi
     before = candidates(haul(home))
     second = agree(*pair)
     assert yields(before, second)
-    assert readable(at_first, site.wire.recording)
+    assert readable(site, at_first)
 
     loot = candidates(haul(home))
     assert not yields(loot, first)
     assert not yields(loot, second)
-    assert not readable(loot, site.wire.recording)
+    assert not readable(site, loot)
 
 
 def test_p6_a_thief_cannot_fetch_a_collected_offer_again(site, pair):
@@ -204,10 +226,8 @@ def test_p7_and_p4_the_server_needs_every_kem_key_of_the_collector(site, pair):
     key = alice.session("bob")
     signed, part = stored_offer(site, key)
     offer = links.unverified_offer(signed.reveal())
-    own, _ = state.load(Home(bob.home))
-    secrets = identity.decapsulate_with(
-        own.terms.scheme.kems, own.identity.kem_keys, offer.ciphertexts
-    )
+    [own] = state_of(bob.home).prekeys
+    secrets = identity.decapsulate_with(SCHEMES["hybrid"].kems, own.keys, offer.ciphertexts)
 
     def broken_with(secrets, part):
         return yields({links.peer_link(offer, tuple(secrets), part).nodes.reveal()[4:]}, key)
@@ -218,71 +238,73 @@ def test_p7_and_p4_the_server_needs_every_kem_key_of_the_collector(site, pair):
     assert not broken_with(secrets, GUESS)
 
 
-@pytest.mark.parametrize("forgery", ["own keys", "first signature", "second signature", "replay"])
+@pytest.mark.parametrize(
+    "forgery", ["own keys", "first signature", "second signature", "replay", None]
+)
 def test_p7_after_pinning_the_server_cannot_pose_as_the_issuer(site, pair, monkeypatch, forgery):
     alice, bob = pair
     site.enrol("carol")
     agree(alice, bob)
-    own, _ = state.load(Home(alice.home))
-    with site.directory.store.reading() as records:
-        public = {
-            name: records.devices.identity(records.devices.named(name)) for name in ("alice", "bob")
-        }
-    theirs, their_public = identity.generate(own.terms.scheme, os.urandom, NOBODY)
-    real = own.identity.signature_keys
+    own, public = state_of(alice.home), Identity.decode(state_of(bob.home).identity)
+    terms, real = Terms.decode(own.terms), exchanges.signer(own)
+    theirs, _, their_public = identity.generate(terms.scheme, os.urandom, NOBODY)
     signer = {
         "own keys": theirs,
-        "first signature": own.identity._replace(
-            signature_keys=(real[0], theirs.signature_keys[1])
-        ),
-        "second signature": own.identity._replace(
-            signature_keys=(theirs.signature_keys[0], real[1])
-        ),
-        "replay": own.identity,
-    }[forgery]
+        "first signature": real._replace(keys=(real.keys[0], theirs.keys[1])),
+        "second signature": real._replace(keys=(theirs.keys[0], real.keys[1])),
+    }.get(forgery, real)
     span = links.Span.starting(alice.status().keyed_at, 3600, os.urandom)
     addressee = "carol" if forgery == "replay" else "bob"
-    secrets, signed = links.create_offer(
-        own.terms, signer, addressee, Identity.decode(public["bob"]), span
-    )
-    shown = their_public.encode() if forgery == "own keys" else public["alice"]
-    monkeypatch.setattr(Operations, "_fetch", lambda *_: join(shown, signed, GUESS.reveal()))
+    prekey = prekeys.verify(terms.deployment, public, b"")
+    secrets, signed = links.create_offer(terms, signer, addressee, public, prekey, span)
     link = links.peer_link(links.unverified_offer(signed), secrets, GUESS)
     _, [key] = link.issue("bob", 1, 32, os.urandom)
-    with pytest.raises((AuthenticationFailed, Refused)):
-        bob.collect("alice", key.id)
+    for shown in (b"", their_public.encode()) if forgery else (b"",):
+        result = Fetched(shown, signed, GUESS.reveal())
+        monkeypatch.setattr(Operations, "_fetch", lambda *_, result=result: result)
+        with pytest.raises((AuthenticationFailed, Refused)) if forgery else nullcontext():
+            assert bob.collect("alice", key.id).reveal() == key.reveal()
     agree(alice, bob)
 
 
 def test_p7_after_pinning_the_server_cannot_pose_as_the_collector(site, pair, monkeypatch):
     alice, bob = pair
     agree(alice, bob)
-    _, impostor = identity.generate(SCHEMES["hybrid"], os.urandom, NOBODY)
-    with monkeypatch.context() as patch:
-        patch.setattr(Devices, "identity", lambda *_: impostor.encode())
-        alice.rekey()
-        key = alice.session("bob")
-    assert bob.collect("alice", key.id).reveal() == key.reveal()
+    alice.rekey()
+    terms = Terms.decode(state_of(bob.home).terms)
+    signer, _, impostor = identity.generate(terms.scheme, os.urandom, NOBODY)
+    signer = signer._replace(fingerprint=state_of(bob.home).fingerprint)
+    found = Found(impostor.encode(), prekeys.create(terms, signer, 1, os.urandom)[1], 60, None, ())
+    monkeypatch.setattr(Operations, "_lookup", lambda *_: found)
+    with pytest.raises(AuthenticationFailed):
+        alice.session("bob")
+    found = found._replace(prekey=b"")
+    agree(alice, bob)
 
 
-def test_p2_a_server_that_replays_an_offer_cannot_revive_its_link(site, pair, monkeypatch):
+@pytest.mark.parametrize("rekeys", [False, True])
+def test_p2_a_server_that_replays_an_offer_cannot_revive_its_link(site, pair, monkeypatch, rekeys):
     alice, bob = pair
     key = alice.session("bob")
-    signed, part = stored_offer(site, key)
-    with site.directory.store.reading() as records:
-        result = join(
-            records.devices.identity(records.devices.named("alice")), signed.reveal(), part.reveal()
-        )
+    result = Fetched(b"", *(each.reveal() for each in stored_offer(site, key)))
     bob.collect("alice", key.id)
-    site.time.passed = 3601
-    assert bob.peers()[0].incoming_links == 0
-    site.time.passed = 0
+    bob.rekey_every = DAY if rekeys else 100 * DAY
+    for wait in (links.DEFAULT_LIFETIME + 1, 2 * HOUR, 2 * HOUR):
+        site.time.advance(wait)
+        bob.sync()
+    with Home(bob.home).files() as files:
+        assert files.links("alice").incoming == ()
+    site.server_clock.skew = site.device_clock.skew = -site.time.passed
     monkeypatch.setattr(Operations, "_fetch", lambda *_: result)
-    with pytest.raises(KeyUnavailable):
+    # As when the server names the offer at a sync.
+    with bob._caller().turn(9), pytest.raises(SkaError):
+        linking.fetch(bob._caller(), "alice", keyid.parse(key.id).link)
+    with pytest.raises((KeyUnavailable, Unavailable)):
         bob.collect("alice", key.id)
 
 
 def test_p8_a_request_that_fails_authentication_changes_nothing(site):
+    site.configure(max_call_rate=1_000_000)
     kinds = set()
 
     def tampering(request):
@@ -295,8 +317,17 @@ def test_p8_a_request_that_fails_authentication_changes_nothing(site):
                 site.service.answer(each)
             refusals.add(str(refusal.value))
         assert len(refusals) == 1
+        # Nor does the door key help: the message has its own MAC.
+        visit = site.service.door.open(request)
+        message = visit.letter.message
+        for at in [*range(32), *range(32, len(message), 997), -33, -1]:
+            inside = with_message(site, request, flipped(message, at))
+            with suppress(AuthenticationFailed):
+                answer = site.service.answer(inside).body
+                receipt = envelope.open_answer(visit.holder.door_key, inside, answer)
+                assert (receipt.status, receipt.answer) == (Status.UNKNOWN, b"")
         assert site.dump() == before
-        kinds.add(messages.unverified_header(request).kind)
+        kinds.add(messages.unverified_header(message).kind)
         return site.wire.deliver(request)
 
     site.wire.carry = tampering
@@ -312,6 +343,15 @@ def test_p8_the_mac_is_checked_before_any_vault_work(site, monkeypatch):
     site.wire.carry = lambda request: site.wire.deliver(flipped(request, -1))
     with pytest.raises(AuthenticationFailed):
         site.enrol("alice")
+
+    def inside(request):
+        message = site.service.door.open(request).letter.message
+        site.wire.deliver(with_message(site, request, flipped(message, -1)))
+        raise Unavailable("no answer")
+
+    site.wire.carry = inside
+    with pytest.raises(Unavailable, match="no answer"):
+        site.enrol("bob")
     assert used == []
 
 
@@ -319,18 +359,30 @@ def test_p8_an_answer_that_fails_authentication_changes_nothing(site, pair):
     alice, bob = pair
     with pytest.raises(Refused):
         alice.session("nobody")
-    old_answer = site.wire.recording[-1][1]
+    old = site.wire.recording[-1]
     site.wire.down = True
     with pytest.raises(Unavailable):
         alice.session("bob")
-    before = contents(alice.home)
-    forgeries = [lambda request: request, lambda request: old_answer]
-    forgeries += [lambda r, at=at: flipped(site.wire.deliver(r), at) for at in (4, 28, 29, 99, -1)]
+
+    def kept():
+        """All but the note of when the server was last tried, and how that went."""
+        files = {path: data for path, data in contents(alice.home).items() if path.stem != "device"}
+        state = state_of(alice.home)
+        return files, state._replace(contact=(state.contact.standing, state.contact.stamp))
+
+    def inside(at, request):
+        return answering(site, request, flipped(opened(site, request, deliver(request))[1], at))
+
+    before, deliver = kept(), site.wire.deliver
+    forgeries = [lambda request: request, lambda request: old[1]]
+    forgeries += [lambda request: answering(site, request, opened(site, *old)[1])]
+    for at in (4, 28, 29, 99, -1):
+        forgeries += [lambda request, at=at: flipped(deliver(request), at), partial(inside, at)]
     for site.wire.carry in forgeries:
         with pytest.raises(AuthenticationFailed):
             alice.session("bob")
-        assert contents(alice.home) == before
-    site.wire.carry = site.wire.deliver
+        assert kept() == before
+    site.wire.carry = deliver
     agree(alice, bob)
 
 
@@ -339,9 +391,11 @@ def test_p8_a_refusal_of_one_request_is_none_of_another(site):
     site.time.passed = 30 * 86_400
     with pytest.raises(Refused, match="expired"):
         site.use(path, site.scratch / "home")
-    site.wire.carry = lambda request: site.wire.recording[0][1]
-    with pytest.raises(AuthenticationFailed):
-        site.use(path, site.scratch / "home")
+    old = site.wire.recording[0]
+    for replay in (lambda _: old[1], lambda r: answering(site, r, opened(site, *old)[1])):
+        site.wire.carry = replay
+        with pytest.raises(AuthenticationFailed):
+            site.use(path, site.scratch / "home")
 
 
 def test_p10_the_store_alone_holds_no_secret(site):
@@ -349,10 +403,13 @@ def test_p10_the_store_alone_holds_no_secret(site):
     material = Material()
     alice, _ = site.enrol("alice", observer=material), site.enrol("bob")
     _, part = stored_offer(site, alice.session("bob"))
-    _, chain = state.load(Home(alice.home))
+    own = state_of(alice.home)
+    chain = own.chain
     with Home(alice.home).files() as files:
         server_link = files.links("server").outgoing.nodes.reveal()[4:]
     secrets = [each.reveal() for each in (unused.secret, part, chain.key, chain.mac_key)]
+    secrets += [own.recovery.secret.reveal(), envelope.door_key(chain.mac_key).reveal()]
+    secrets += [unused.vouching.voucher.reveal()]
     secrets += [server_link, *material.seen["root key"], *material.seen["share"]]
     secrets += [blob for blob in haul(site.path) if len(blob) in (32, 64)]
     store = b"".join(contents(site.path / "store").values())
@@ -380,13 +437,20 @@ def test_p10_no_repr_or_pickle_holds_a_secret(site):
     path = site.invite("alice")
     alice = site.use(path, site.scratch / "alice")
     invite, key = invites.read(path), alice.session()
-    own, chain = state.load(Home(alice.home))
+    own = state_of(alice.home)
+    chain = own.chain
     status = alice.status()
     with site.directory.store.reading() as records, Home(alice.home).files() as files:
         held = files.links("server")
-        shown = repr((invite, key, own, alice, status, records.devices.named("alice"), held))
+        shown = repr((invite, key, own, *own, alice, status, records.devices.named("alice"), held))
     secrets = (invite.secret, invite.credential, key, chain.key, chain.mac_key, held.outgoing.nodes)
-    for secret in (*secrets, *own.identity.kem_keys, *own.identity.signature_keys):
+    for secret in (
+        *secrets,
+        *own.prekeys[0].keys,
+        *own.signature_keys,
+        own.recovery.secret,
+        invite.vouching.voucher,
+    ):
         raw = secret.reveal()
         for form in (repr(raw)[2:-1], raw.hex(), base64.b64encode(raw).decode()):
             assert form not in shown

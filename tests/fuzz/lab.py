@@ -3,8 +3,9 @@
 import os
 import signal
 import socket
+import sqlite3
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -49,6 +50,7 @@ class Lab(ExitStack):
         self.answer = self.serve
         """Turns a device's request into the answer."""
         self.callback(signal.signal, signal.SIGPROF, signal.signal(signal.SIGPROF, _hang))
+        self.enter_context(mock.patch.dict(os.environ, XDG_DATA_HOME=str(self.scratch / "data")))
         self.patch(socket.socket, "connect", _escape)
         self.patch(socket, "getaddrinfo", _escape)
         self.patch(os, "fsync", lambda _: None)
@@ -69,10 +71,10 @@ class Lab(ExitStack):
 
     def open(self, home):
         """Unlike the deployment's own, these two keep nothing, however often they run."""
-        return Device.open(home, transport=self.site.wire)
+        return Device.open(home, clock=self.site.device_clock, transport=self.site.wire)
 
-    def enrol(self, invite, home):
-        return Device.enroll(invite, home, transport=self.site.wire)
+    def enrol(self, invite, home, name=None):
+        return Device.enroll(invite, home, name=name, transport=self.site.wire)
 
     def serve(self, request):
         return self.site.service.answer(request).body
@@ -97,6 +99,21 @@ class Snapshot:
 
     def _paths(self):
         return [path for path in self.folder.iterdir() if path.is_file()]
+
+
+class StoreSnapshot:
+    """The server's store, likewise."""
+
+    def __init__(self, site):
+        self._path = site.path / "store/store.sqlite"
+        self._copy = site.enter_context(closing(sqlite3.connect(":memory:")))
+        with closing(sqlite3.connect(self._path)) as store:
+            store.backup(self._copy)
+
+    def restore(self):
+        with closing(sqlite3.connect(self._path)) as store:
+            store.execute("PRAGMA synchronous = OFF")
+            self._copy.backup(store)
 
 
 def away(_request):

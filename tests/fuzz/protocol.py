@@ -3,43 +3,47 @@
 import base64
 import io
 import os
-import time
+import shutil
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
-from ska.device import enrolment, refusals, status
-from ska.device.home import state
+from ska.device import enrolment, pinning
 from ska.device.home.folder import Home
 from ska.device.invites import read as read_invite
 from ska.errors import Refused, SkaError
 from ska.protocol import (
-    calls,
+    envelope,
     exchange,
     identity,
+    invite,
     keyid,
     labels,
     links,
     messages,
     names,
-    operations,
+    prekeys,
 )
 from ska.protocol.crypto.secret import Secret
-from ska.protocol.crypto.signatures import SIGNATURES
-from ska.protocol.crypto.symmetric import DIGEST_BYTES, MAC_BYTES, digest, seal, unseal
-from ska.protocol.encoding import join, number, split
+from ska.protocol.crypto.symmetric import DIGEST_BYTES, MAC_BYTES, digest, seal
+from ska.protocol.encoding import join, split
+from ska.protocol.envelope import Letter
 from ska.protocol.invite import Invite
 from ska.protocol.messages import Header, Kind
 from ska.protocol.observer import NOBODY
-from ska.server.store.tables import Rows
-from tests.fuzz.lab import Case, Snapshot, away, text
+from ska.protocol.structures import pack
+from tests.core.support import answering, ask, opened, state_of
+from tests.fuzz.calls import settle, still_works
+from tests.fuzz.lab import Case, Snapshot, StoreSnapshot, away, text
 
 
 def structures(lab):
     given = Invite.decode(lab.site.invite("alice").read_bytes())
     terms = given.terms
-    own, public = identity.generate(terms.scheme, os.urandom, NOBODY)
-    _, signed = links.create_offer(terms, own, "bob", public, links.Span(1, 2, 3))
+    own, _, public = identity.generate(terms.scheme, os.urandom, NOBODY)
+    prekey = prekeys.verify(terms.deployment, public, b"")._replace(number=1)
+    _, signed = links.create_offer(terms, own, "bob", public, prekey, links.Span(1, 2, 3))
     offer = links.unverified_offer(signed)
     _, proposal = exchange.propose(terms, given.wrap_keys, b"", given.secret, os.urandom, NOBODY)
 
@@ -53,69 +57,106 @@ def structures(lab):
 
 
 def envelopes(lab):
-    """What anyone on the path can send to either end."""
-    alice, _ = lab.pair
-    exchanges = []
-
-    def record(request):
-        exchanges.append((request, lab.serve(request)))
-        return exchanges[-1][1]
-
-    lab.answer = record
+    """What anyone on the path can send to either end, and what a holder of the door key can."""
+    site, (alice, _) = lab.site, lab.pair
     alice.session("bob")
-    request, answer = exchanges[-1]
-    key = state.load(Home(alice.home))[1].mac_key
-    consume = partial(messages.consume_answer, key, request)
+    lab.answer = away
+    with suppress(SkaError):
+        alice.sync()
+    home, store = Snapshot(Home(alice.home).state), StoreSnapshot(site)
+    state = state_of(alice.home)
+    key, message = state.chain.mac_key, state.pending.request
+    door, sealed_pass = envelope.door_key(key), state.recovery.sealed_pass
+    device_id, letter = messages.unverified_header(message)[1], Letter(state.contact.stamp, message)
+    request, without_pass = (
+        envelope.create_request(each, door, letter, os.urandom) for each in (sealed_pass, device_id)
+    )
+    answer = lab.serve(request)
+    receipt = envelope.open_answer(door, request, answer)
+    consume = partial(messages.consume_answer, key, message)
+
+    def serve(data):
+        store.restore()
+        lab.serve(data)
+
+    def sealed_letter(data):
+        serve(join(sealed_pass, seal(door, labels.LETTER, data, sealed_pass, os.urandom)))
 
     def header(data):
         claimed = messages.unverified_header(data)
         body = data[len(claimed.encode()) : -MAC_BYTES]
-        lab.serve(messages.create(key, claimed, body))
+        sealed_letter(pack(letter._replace(message=messages.create(key, claimed, body))))
+
+    def sealed_receipt(data):
+        home.restore()
+        lab.answer = lambda sent: seal(
+            door, labels.RECEIPT, data, digest(labels.ENVELOPE_DIGEST, sent), os.urandom
+        )
+        try:
+            settle(lab.open(alice.home))
+        finally:
+            still_works(lab, alice.home)
 
     def refusal(data):
         with suppress(Refused):
-            consume(messages.create_answer(key, request, Kind.REFUSAL, data))
+            consume(messages.create_answer(key, message, Kind.REFUSAL, data))
 
+    watch = letter._replace(message=envelope.WATCH)
     return {
-        "request": Case(lab.serve, [request]),
-        "header": Case(header, [request]),
-        "answer": Case(consume, [answer]),
+        "request": Case(serve, [request, without_pass]),
+        "letter": Case(sealed_letter, [pack(letter), pack(watch)]),
+        "header": Case(header, [message]),
+        "answer": Case(partial(envelope.open_answer, door, request), [answer]),
+        "receipt": Case(sealed_receipt, [pack(receipt)]),
+        "reply": Case(consume, [receipt.answer]),
         "refusal": Case(refusal, [b"revoked"]),
     }
 
 
-def _never_spend(lab):
-    """The server writes nothing, so one invite serves for every input."""
-    lab.patch(Rows, "replace", lambda *_: None)
-    lab.patch(Rows, "add", lambda *_: 1)
-
-
 def enrolments(lab):
-    given = Invite.decode(lab.site.invite("alice").read_bytes())
-    key = messages.invite_mac_key(given.secret)
-    _never_spend(lab)
+    site = lab.site
+    site.enrol("bob")
+    files = {
+        "invite": site.invite("alice"),
+        "replacement": site.invite("bob", replace=True),
+        "token": Path(site.server.token("gw", site.file(), uses=2).file),
+    }
+    store = StoreSnapshot(site)
 
-    def read(body):
-        request = messages.create(key, Header(Kind.ENROL, given.terms.device_id, 0), body)
-        messages.consume_answer(key, request, lab.serve(request))
+    def case(file):
+        given = Invite.decode(file.read_bytes())
+        key, device_id = messages.invite_mac_key(given.secret), given.terms.device_id
 
-    request = enrolment._begin(given, NOBODY).pending.request
-    return {"body": Case(read, [messages.verify(key, request)])}
+        def read(body):
+            store.restore()
+            request = messages.create(key, Header(Kind.ENROL, device_id, 0), body)
+            messages.consume_answer(key, request, ask(site, device_id, key, request).answer)
+            site.server.devices()
+
+        begun, _ = enrolment._begin(given, "gw1" if given.prefix else given.terms.name, NOBODY)
+        return Case(read, [messages.verify(key, begun.pending.request)])
+
+    return {name: case(file) for name, file in files.items()}
+
+
+def _answer(lab, key, kind, body, request):
+    message = lab.site.service.door.open(request).letter.message
+    return answering(lab.site, request, messages.create_answer(key, message, kind, body))
 
 
 def grants(lab):
-    invite, home = lab.site.invite("alice"), lab.scratch / "alice"
-    key = messages.invite_mac_key(Invite.decode(invite.read_bytes()).secret)
-    _never_spend(lab)
-    waiting = []
+    path, home = lab.site.invite("alice"), lab.scratch / "alice"
+    key = messages.invite_mac_key(Invite.decode(path.read_bytes()).secret)
+    store, waiting = StoreSnapshot(lab.site), []
 
     def record(request):
         answer = lab.serve(request)
-        waiting.extend([Snapshot(home / "state"), messages.consume_answer(key, request, answer)])
+        grant = messages.consume_answer(key, *opened(lab.site, request, answer))
+        waiting.extend([Snapshot(home / "state"), grant])
         return answer
 
     lab.answer = record
-    lab.enrol(invite, home)
+    lab.enrol(path, home)
     snapshot, grant = waiting
 
     def enrol(answer):
@@ -123,14 +164,13 @@ def grants(lab):
             lab.answer = away
             return answer(request)
 
-        snapshot.restore()
+        snapshot.restore(), store.restore()
         lab.answer = once
-        device = lab.enrol(invite, home)
-        device.status()
-        device.session()
+        lab.enrol(path, home)
+        still_works(lab, home)
 
     def read(data):
-        enrol(lambda request: messages.create_answer(key, request, Kind.REPLY, data))
+        enrol(partial(_answer, lab, key, Kind.REPLY, data))
 
     def span(data):
         """The grant's seal covers the span, so the server has to make this one itself."""
@@ -144,149 +184,48 @@ def grants(lab):
     return {"grant": Case(read, [grant]), "span": Case(span, [split(grant)[1]])}
 
 
-def conversation(lab):
-    """Make each kind of call. Return its request, the reply, and the home that awaits it."""
-    alice, bob = lab.pair
-    key_id = bob.session("alice").id
-    home, found = Home(alice.home), {}
-
-    def record(request):
-        own, chain = state.load(home)
-        answer = lab.serve(request)
-        header, body = messages.unverified_header(request), messages.verify(chain.mac_key, request)
-        sealed = messages.consume_answer(chain.mac_key, request, answer)
-        found[own.pending.operation] = (
-            calls.open_request(chain, header, body),
-            unseal(chain.key, labels.REPLY, sealed, messages.request_digest(request)),
-            Snapshot(home.state),
-        )
-        return answer
-
-    lab.answer = record
-    alice.session("bob")
-    alice.collect("bob", key_id)
-    with alice._caller().turn(0):
-        alice._caller().open_link(names.SERVER)
-    alice.rekey()
-    lab.answer = lab.serve
-    assert found.keys() == set(operations.NAMES.values())
-    return found, key_id
-
-
-def requests(lab):
-    found, _ = conversation(lab)
-    alice, bob = lab.pair
-    # The conversation used up its offers, so the seeds for those two calls are made anew.
-    bob.rekey()
-    link = keyid.parse(bob.session("alice").id).link.to_bytes(links.LINK_ID_BYTES)
-    own, _ = state.load(Home(alice.home))
-    theirs = identity.Identity.decode(split(found["lookup"][1])[2])
-    span = links.Span.starting(time.time(), own.link_lifetime, os.urandom)
-    fresh = {
-        "fetch": join(b"bob", link, theirs.fingerprint, number(span.created)),
-        "offer": links.create_offer(own.terms, own.identity, "bob", theirs, span)[1],
-    }
-
-    def read(kind, plaintext):
-        with lab.site.directory.store.reading() as records:
-            record = records.devices.named("alice")
-            keys = records.devices.keys(record)
-        chain = calls.Chain(record.counter, keys.secret, keys.mac_key)
-        header = Header(kind, record.id, record.counter)
-        sealed = seal(chain.key, labels.REQUEST, plaintext, header.encode(), os.urandom)
-        request = messages.create(chain.mac_key, header, sealed)
-        try:
-            reply = calls.consume_reply(chain, request, lab.serve(request))
-        except SkaError as error:
-            raise AssertionError("an authentic call got no reply") from error
-        if reply.reason:
-            raise Refused(reply.reason)
-
-    return {
-        name: Case(
-            partial(read, Kind.REKEY if name == "rekey" else Kind.CALL),
-            [join(name.encode(), fresh[name]) if name in fresh else plaintext],
-        )
-        for name, (plaintext, _, _) in found.items()
-    }
-
-
-def replies(lab):
-    found, key_id = conversation(lab)
-    home = Home(lab.pair[0].home)
-
-    def sealed(plaintext, request):
-        lab.answer = away
-        chain = state.load(home)[1]
-        body = seal(
-            chain.key, labels.REPLY, plaintext, messages.request_digest(request), os.urandom
-        )
-        return messages.create_answer(chain.mac_key, request, Kind.REPLY, body)
-
-    def read(name, snapshot, plaintext):
-        snapshot.restore()
-        own, _ = state.load(home)
-        device = lab.open(home.path)
-        caller = device._caller()
-        lab.answer = partial(sealed, plaintext)
-        if isinstance(outcome := caller._settle(own.pending), SkaError):
-            raise outcome
-        device.status()
-        device.peers()
-        if name == "fetch":
-            device.collect("bob", key_id)
-        elif name in ("lookup", "wrap keys"):
-            # These two results are read by what asked for them, which then makes its next call.
-            lab.answer = partial(sealed, plaintext)
-            with suppress(refusals.NeverSent):
-                device.session("bob") if name == "lookup" else device.rekey()
-        else:
-            device.session("bob" if name == "offer" else None)
-
-    return {
-        name: Case(partial(read, name, snapshot), [reply])
-        for name, (_, reply, snapshot) in found.items()
-    }
-
-
 def offers(lab):
     """What a pinned peer can sign."""
-    terms, now = Invite.decode(lab.site.invite("alice").read_bytes()).terms, time.time()
-    own, public = identity.generate(terms.scheme, os.urandom, NOBODY)
-    _, signed = links.create_offer(terms, own, "bob", public, links.Span(1, int(now), int(now) + 9))
-    signers = list(zip(terms.scheme.signatures, own.signature_keys, strict=True))
-    bob, part = terms._replace(name="bob"), Secret(bytes(32))
+    terms = Invite.decode(lab.site.invite("alice").read_bytes()).terms
+    own, private, public = identity.generate(terms.scheme, os.urandom, NOBODY)
+    keys, signed_prekey = prekeys.create(terms, own, 1, os.urandom)
+    prekey, span = prekeys.verify(terms.deployment, public, signed_prekey), links.Span(1, 2, 9)
+    _, signed = links.create_offer(terms, own, "bob", public, prekey, span)
+    bob, part, held = terms._replace(name="bob"), Secret(bytes(32)), {0: private, 1: keys}
 
-    def read(offer):
-        signatures = (
-            SIGNATURES[name].sign(key, join(labels.OFFER, offer)) for name, key in signers
-        )
-        links.consume_offer(
-            bob, own, "alice", public, 1, join(offer, join(*signatures)), part, now, 9
-        )
+    def offer(data):
+        signed = own.sign(labels.OFFER, data)
+        links.consume_offer(bob, own.fingerprint, held, "alice", public, 1, signed, part)
 
-    return {"signed": Case(read, [split(signed)[0]])}
+    def published(data):
+        theirs = prekeys.verify(terms.deployment, public, own.sign(labels.PREKEY, data))
+        links.create_offer(terms, own, "bob", public, theirs, span)
+
+    return {
+        "offer": Case(offer, [split(signed)[0]]),
+        "prekey": Case(published, [split(signed_prekey)[0]]),
+    }
 
 
 def invites(lab):
-    file = lab.site.invite("alice").read_bytes()
-    payload = base64.b64decode(b"".join(file.splitlines()[2:-1]) + b"==")[:-DIGEST_BYTES]
-    key = messages.invite_mac_key(Invite.decode(file).secret)
-    # A refusal shows that the request was sent, and spares the costly steps after it.
-    lab.answer = lambda request: messages.create_refusal(key, request, "suspended")
+    site, home = lab.site, lab.scratch / "home"
+    site.enrol("bob")
+    file = site.invite("alice", role="admin").read_bytes()
+    token = Path(site.server.token("gw", site.file(), uses=2).file).read_bytes()
+    store = StoreSnapshot(site)
 
-    def enrol(fields):
-        body = payload[:1] + fields
+    def fields(armoured):
+        return base64.b64decode(b"".join(armoured.splitlines()[2:-1]) + b"==")[1:-DIGEST_BYTES]
+
+    def enrol(name, data):
+        body = bytes([invite.FORMAT]) + data
         armoured = base64.b64encode(body + digest(labels.INVITE_CHECKSUM, body)).rstrip(b"=")
-        path = lab.write("invite", b"BEGIN SKA INVITE\n%s\nEND SKA INVITE" % armoured)
-        try:
-            lab.enrol(path, lab.scratch / "home")
-        except Refused as refusal:
-            if refusal.reason != "suspended":
-                raise
-        finally:
-            for left in lab.scratch.glob("home/state/*"):
-                left.unlink()
+        store.restore()
+        shutil.rmtree(home, ignore_errors=True)
+        device = lab.enrol(
+            io.BytesIO(b"BEGIN SKA INVITE\n%s\nEND SKA INVITE" % armoured), home, name
+        )
+        device.status(), device.session("bob"), device.sync()
 
     def saved(data):
         read_invite(io.BytesIO(data))
@@ -294,7 +233,11 @@ def invites(lab):
     mail = b"Content-Type: text/html\nContent-Transfer-Encoding: base64\n\n"
     mail += base64.encodebytes(file.replace(b"\n", b"<br>JD&gt; "))
     parts = b"From a\nContent-Type: multipart/mixed; boundary=b\n\n--b\n%b--b--\n" % mail
-    return {"file": Case(saved, [file, mail, parts]), "payload": Case(enrol, [payload[1:]])}
+    return {
+        "file": Case(saved, [token, mail, parts]),
+        "payload": Case(partial(enrol, None), [fields(file)]),
+        "token": Case(partial(enrol, "gw1"), [fields(token)]),
+    }
 
 
 def typed(lab):
@@ -318,7 +261,7 @@ def typed(lab):
     return {
         "key id": Case(collect, [key_id.encode(), f"{{urn:uuid:{key_id}}}".encode()]),
         "fingerprint": Case(
-            lambda data: status.read_fingerprint(text(data)), [fingerprint.encode()]
+            lambda data: pinning.read_fingerprint(text(data)), [fingerprint.encode()]
         ),
         "name": Case(name, [b" Alice.lab-1\n"]),
     }

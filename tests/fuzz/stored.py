@@ -10,25 +10,26 @@ from pathlib import Path
 from msgspec.structs import astuple
 
 from ska.common import addresses, documents
+from ska.common.operator import authority_file
+from ska.common.operator.authority import describe
 from ska.common.pki import CertificateAuthority
 from ska.common.settings import load
-from ska.device.home import state
 from ska.device.home.folder import DEVICE, Home
 from ska.device.home.migrations import FORMAT
-from ska.errors import SkaError, Unavailable
-from ska.protocol import labels, messages, shares
+from ska.errors import Unavailable
+from ska.protocol import labels, shares
 from ska.protocol.crypto import kem
 from ska.protocol.crypto.secret import Secret
 from ska.protocol.crypto.symmetric import digest, mac, seal, unseal
 from ska.protocol.encoding import join, number, split
-from ska.server import backup, config, directory
+from ska.server import Server, backup, config, directory
 from ska.server.admin import backup_file
 from ska.server.store import postgres
 from ska.server.vault import embedded, kmip, kms_config
 from ska.server.vault.cosmian import CosmianVault
 from ska.server.vault.kmip import enum, field, structure
-from tests.fuzz.lab import Case, Snapshot, away, text
-from tests.fuzz.protocol import conversation
+from tests.fuzz.calls import conversation, seal_reply, settle
+from tests.fuzz.lab import Case, Snapshot, StoreSnapshot, away, text
 
 _DATABASE = "postgresql://ska:p%40ss@db.example.org:5432/ska?sslmode=require"
 _KMS = b"""\
@@ -199,50 +200,61 @@ def _unchecked(file):
     return b"{" + file[documents._BODY_AT :]
 
 
+def authority(lab):
+    site, path = lab.site, lab.scratch / "authority"
+    lab.patch(authority_file, "_COST", {"time_cost": 1, "memory_cost": 8, "parallelism": 1})
+    site.server.authority.add(site.file())
+    files = [site.server.authority.path.read_bytes()]
+    files.append(Path(site.server.authority.protect("secret").file).read_bytes())
+    store = StoreSnapshot(site)
+
+    def read(data):
+        store.restore()
+        path.write_bytes(data)
+        describe(path)
+        with Server.open(site.path, authority=path, passphrase="secret") as server:
+            server.authority.show()
+            server.invite("alice", io.BytesIO())
+            server.authority.adopt()
+
+    return {
+        "file": Case(read, files),
+        "checked": Case(
+            lambda data: read(_checked("", data.strip())), list(map(_unchecked, files))
+        ),
+    }
+
+
 def homes(lab):
-    found, _ = conversation(lab)
-    alice, bob = lab.pair
-    alice.session("bob")
+    acts, (alice, bob) = conversation(lab), lab.pair
     key_id = bob.session("alice").id
     home = Home(alice.home)
     settled = Snapshot(home.state)
-    lab.answer = away
 
     def read(name, data):
+        lab.answer = away
         settled.restore({name: _checked(name, data)})
         device = lab.open(home.path)
         json.dumps([device.status(), device.peers()], allow_nan=False)
         device.session("bob")
         device.collect("bob", key_id)
-        with suppress(Unavailable), device._caller().turn(0):
-            device._caller().open_link("bob")
+        with suppress(Unavailable):
+            device.sync()
 
-    def resume(reply, snapshot, data):
+    def resume(heard, data):
         """The call that a crash left pending gets its true reply."""
-        snapshot.restore()
-        own, chain = state.load(home)
-        request = own.pending.request
-        body = seal(chain.key, labels.REPLY, reply, messages.request_digest(request), os.urandom)
-        answer = messages.create_answer(chain.mac_key, request, messages.Kind.REPLY, body)
-        snapshot.restore({DEVICE: _checked(DEVICE, data)})
-        lab.answer = lambda _: answer
-        try:
-            caller = lab.open(home.path)._caller()
-            if pending := caller._state.pending:
-                outcome = caller._settle(pending)
-                if isinstance(outcome, SkaError):
-                    raise outcome
-        finally:
-            lab.answer = away
+        chain, message = heard.state.chain, heard.state.pending.request
+        lab.answer = partial(seal_reply, lab, chain, message, heard.reply)
+        heard.home.restore({DEVICE: _checked(DEVICE, data)})
+        settle(lab.open(home.path))
 
-    seeds = {name: _unchecked(settled.files[name]) for name in (DEVICE, "bob.links", "bob.pin")}
+    names = DEVICE, "bob.links", "bob.pin"
+    seeds = {name: _unchecked(settled.files[name]) for name in names}
     seeds["journal"] = _unchecked(
         FORMAT.encode("journal", {"bob.links": json.loads(seeds["bob.links"])})
     )
+    pending = {name: acts[name].heard[name] for name in ("offer", "fetch", "rekey", "sync")}
     return {name: Case(partial(read, name), [seed]) for name, seed in seeds.items()} | {
-        f"pending {name}": Case(
-            partial(resume, reply, snapshot), [_unchecked(snapshot.files[DEVICE])]
-        )
-        for name, (_, reply, snapshot) in found.items()
-        if name in ("offer", "fetch", "rekey")
+        f"pending {name}": Case(partial(resume, heard), [_unchecked(heard.home.files[DEVICE])])
+        for name, heard in pending.items()
     }

@@ -9,7 +9,6 @@ from operator import getitem
 
 import pytest
 
-from ska.device.home.values import to_text
 from ska.protocol.encoding import join, split
 from tests.fuzz import targets
 from tests.fuzz.lab import Lab
@@ -85,7 +84,7 @@ UNKNOWN_ALGORITHM = swap(bytes.fromhex("2a8648ce3d0201"), bytes.fromhex("2a8648c
 BAD_NAME = swap(b"\x0c\x15SKA agent", b"\x0c\x15\xffKA agent")
 # An Ed448 key with the 32 bytes of an Ed25519 key.
 SHORT_ED448_KEY = bytes.fromhex("302e020100300506032b657104220420") + bytes(32)
-TALL_NODE = to_text(b"\0\0\0\x80" + bytes(32))
+TALL_NODE = base64.b64encode(b"\0\0\0\x80" + bytes(32)).decode()
 
 # Target: the case, what is wrong, and how to make the input from the case's first seed.
 FINDINGS = {
@@ -107,21 +106,21 @@ FINDINGS = {
     ],
     "homes": [
         ("device.json", "lifetime", member("link_lifetime", to=10**400)),
-        ("device.json", "counter", member("chain", 0, to=2**63)),
-        ("device.json", "time", member("keyed_at", to=NAN)),
+        ("device.json", "counter", member("chain", 0, 0, to=2**63)),
+        ("device.json", "time", member("keyed", 4, to=NAN)),
         ("device.json", "no signing keys", member("signature_keys", to=[])),
         ("device.json", "short signing key", member("signature_keys", 0, to="AAAA")),
-        ("bob.links", "link id", member("outgoing", 0, to=2**63)),
-        ("bob.links", "height", member("outgoing", 3, to=TALL_NODE)),
+        ("bob.links", "link id", member("outgoing", 0, 0, to=2**63)),
+        ("bob.links", "height", member("outgoing", 0, 3, to=TALL_NODE)),
         ("journal", "name", whole(b'{"format": 2, "\\ud800": {}}')),
         ("journal", "no object", member("bob.links", to=[1])),
         ("journal", "path", whole(b'{"format": 2, "../outside.pin": {}}')),
         ("pending fetch", "no URL", member("urls", to=[])),
         ("pending fetch", "chain", member("chain", to=0)),
-        ("pending fetch", "peer", member("pending", "peer", to="\0")),
-        ("pending fetch", "short KEM key", member("kem_keys", 0, to="AAAA")),
-        ("pending rekey", "short digest", member("pending", "context", to="AAAA")),
-        ("pending rekey", "no secrets", member("pending", "secrets", to=[])),
+        ("pending fetch", "peer", member("pending", 0, 2, to="\0")),
+        ("pending fetch", "short KEM key", member("prekeys", 0, 1, 0, to="AAAA")),
+        ("pending rekey", "short digest", member("pending", 0, 3, to="AAAA")),
+        ("pending rekey", "no secrets", member("pending", 0, 4, to=[])),
     ],
     "agent-config": [("agent.toml", "long number", setting(b"period", LONG_NUMBER))],
     "agent-files": [
