@@ -2,8 +2,10 @@
 
 import random
 import ssl
+import threading
 import time
 from collections.abc import Sequence
+from concurrent.futures import Future
 
 import httpx
 
@@ -22,6 +24,9 @@ MAX_ANSWER_BYTES = 32 * 1024 * 1024
 # Past these, a new connection is likely to be quicker than TCP's own back-off.
 _CONNECT_SECONDS = 8
 _ANSWER_SECONDS = 20
+_LEAST_SECONDS = 0.5
+# This part of a brief wait goes on trying, so that the true cause of a failure is known in time.
+_TRYING = 0.9
 _ROUNDS = 4
 
 
@@ -52,6 +57,7 @@ class Https:
         self, urls: Sequence[str], ca: str, credential: str, *, watching: bool = False
     ) -> None:
         self._answer_seconds = WATCH_SECONDS + 10 if watching else _ANSWER_SECONDS
+        self._watching = watching
         self._http = httpx.HTTPTransport(verify=tls_context(ca, credential))
         self._urls = list(urls)
         self._sent = False
@@ -61,20 +67,44 @@ class Https:
 
     def exchange(self, request: bytes, patience: float) -> bytes:
         """Return the answer of the first server that gives one within `patience` seconds."""
-        deadline = time.monotonic() + patience
+        if patience > _CONNECT_SECONDS:
+            return self._try_all(request, time.monotonic() + patience)
+        # A timeout covers one step of a request, and none covers looking up a name.
+        patience, outcome = max(patience, _LEAST_SECONDS), Future[bytes]()
+        deadline = time.monotonic() + _TRYING * patience
+
+        def work() -> None:
+            try:
+                outcome.set_result(self._try_all(request, deadline))
+            except Exception as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=work, daemon=True).start()
+        try:
+            return outcome.result(patience)
+        except TimeoutError:
+            raise Unavailable(
+                f"the key server at {self._urls[0]} gave no answer in time; "
+                "check the network and that `ska serve` is running, then try again"
+            ) from None
+
+    def _try_all(self, request: bytes, deadline: float) -> bytes:
         self._sent = False
         rounds = 0
         while True:
             failures: list[_Failed] = []
-            for _ in range(len(self._urls)):
+            urls = self._urls
+            for at, url in enumerate(urls):
                 if failures and time.monotonic() >= deadline:
                     break
                 try:
-                    return self._post(self._urls[0], request, deadline)
+                    return self._post(
+                        url, request, deadline, 1 if self._watching else len(urls) - at
+                    )
                 except _Failed as failure:
                     failures.append(failure)
                     # The one that answers stays in front for the next call.
-                    self._urls.append(self._urls.pop(0))
+                    self._urls = urls[at + 1 :] + urls[: at + 1]
             rounds += 1
             best = max(failures, key=lambda failure: failure.rounds)
             pause = min(0.05 * 3 ** min(rounds - 1, 3), 1) * random.uniform(0.5, 1)  # noqa: S311
@@ -82,8 +112,9 @@ class Https:
                 raise best.error if self._sent else NeverSent(str(best.error))
             time.sleep(pause)
 
-    def _post(self, url: str, request: bytes, deadline: float) -> bytes:
-        left = max(deadline - time.monotonic(), 0.5)
+    def _post(self, url: str, request: bytes, deadline: float, untried: int) -> bytes:
+        # A share of the time, or a server that hangs would hide the others from each new process.
+        left = max((deadline - time.monotonic()) / untried, _TRYING * _LEAST_SECONDS)
         timeout = httpx.Timeout(
             min(left, self._answer_seconds), connect=min(left, _CONNECT_SECONDS)
         )
