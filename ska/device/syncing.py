@@ -77,7 +77,11 @@ class Syncer:
     def _reconcile(self, first: Sequence[str]) -> None:
         caller = self._caller
         self._hear([*first, *self._outputs])
-        if caller.state.trust.offered > caller.state.trust.checked and caller.time_left() > 0:
+        with caller.home.files() as files:
+            needs_card = (
+                files.card_problem() or caller.state.trust.offered > caller.state.trust.checked
+            )
+        if needs_card and caller.time_left() > 0:
             self._apart(lambda: adopting.catch_up(caller))
         if replaced := self._replaced():
             for peer in replaced:

@@ -135,3 +135,12 @@ def test_a_damaged_link_to_the_server_is_replaced_by_the_next_key(site, pair):
     file_of(pair[0], "server.links").write_bytes(b"")
     site.agree_with_server(pair[0])
     assert pair[0].status().problems == []
+
+
+def test_a_damaged_card_is_replaced_by_the_next_sync(pair):
+    path = file_of(pair[0], "own.card")
+    whole = path.read_bytes()
+    path.write_bytes(whole[:-9])
+    assert "run `ska sync`" in pair[0].status().problems[0]
+    pair[0].sync()
+    assert path.read_bytes() == whole

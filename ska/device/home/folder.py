@@ -17,6 +17,7 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
+from operator import itemgetter
 from typing import TYPE_CHECKING, TypeVar
 
 from ska.common.clock import SYSTEM, Clock
@@ -39,6 +40,7 @@ CARD = "own.card"
 _JOURNAL = "journal"
 _LINKS = ".links"
 _PIN = ".pin"
+_NO_CHECK = b'"credential_check": ""'
 # A bad sector or a wrong owner is one file's fault, and must not stop the work on others.
 _OF_ONE_FILE = errno.EIO, errno.EACCES, errno.EISDIR
 # Even with no patience for the server, another's write is worth waiting for.
@@ -84,6 +86,8 @@ def credential_check(pem: bytes) -> str:
 def _remedy(name: str) -> str:
     if name in (DEVICE, _JOURNAL):
         return _ENROL_AGAIN
+    if name == CARD:
+        return "run `ska sync`, which replaces it"
     peer = os.path.splitext(name)[0]
     if peer == SERVER:
         return "run `ska session`, which replaces it"
@@ -125,8 +129,8 @@ class Files(Locked):
         return None if raw is None else FORMAT.decode(path, raw, decode, _remedy(name))
 
     def damaged(self) -> list[str]:
-        """Say what is wrong with each peer's file that fails its checksum."""
-        problems = []
+        """Say what is wrong with the card, and with each peer's file that fails its checksum."""
+        problems = list(filter(None, [self.card_problem()]))
         for name in self._of_peers():
             with suppress(StorageError):
                 if FORMAT.is_current(name, self.read(name) or b""):
@@ -137,9 +141,18 @@ class Files(Locked):
                 problems.append(str(error))
         return problems
 
+    def card_problem(self) -> str:
+        try:
+            self.load(CARD, itemgetter("warrants"))
+        except Damaged as error:
+            return str(error)
+        return ""
+
     def migrate(self) -> None:
         """Write each file in today's format. `device.json` goes last, to say that all is done."""
-        if (raw := self.read(DEVICE)) is None or FORMAT.is_current(DEVICE, raw):
+        raw = self.read(DEVICE)
+        # Finishing a journal of 0.1 writes it too, but leaves that check empty.
+        if raw is None or (FORMAT.is_current(DEVICE, raw) and _NO_CHECK not in raw):
             return
         own, changes = self.load(DEVICE, dict), {}
         for name in self._of_peers():
@@ -188,7 +201,7 @@ class Files(Locked):
         return self.load(peer + _PIN, partial(from_json, Pin))
 
     def card(self) -> "Card | None":
-        """A damaged one is as good as none: the authority can sign again."""
+        """A damaged one is as good as none: the server has a copy, or the authority signs again."""
         from ska.protocol.trust import Card
 
         with suppress(Damaged):
