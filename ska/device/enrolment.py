@@ -141,6 +141,8 @@ def _exchange(invitation: Invite, name: str, home: Home, saved: State | None, wa
     begun, card = (saved, {}) if saved else _begin(invitation, name, way.observer)
     if not (pending := begun.pending):
         raise Damaged(f"the enrolment in {home.path} is damaged; choose another --home")
+    # A crash in 0.1 may have left the keys without the certificate.
+    begun = begun._replace(credential_check=credential_check(invitation.credential.reveal()))
     accept = exchanges.expect_grant(begun, pending, 0, way.observer)
     with home.files() as locked:
         locked.write(card | state_change(begun), {CREDENTIAL: invitation.credential.reveal()})
@@ -160,7 +162,7 @@ def _exchange(invitation: Invite, name: str, home: Home, saved: State | None, wa
     now, agreement = contact.heard, accept(grant)
     done = exchanges.granted(begun, pending, agreement, now)._replace(
         identity=split(messages.unverified_body(pending.request))[0],
-        link_lifetime=agreement.link.expires - agreement.link.created,
+        link_lifetime=max(agreement.link.expires - agreement.link.created, 1),
         # A repeated reply is no fresh sync.
         contact=contact if saved else contact._replace(synced=now),
     )
@@ -218,7 +220,7 @@ def _begin(invitation: Invite, name: str, observer: Observer) -> tuple[State, Ch
         terms=terms.encode(),
         urls=invitation.urls,
         ca=invitation.ca.decode(),
-        credential_check=credential_check(invitation.credential.reveal()),
+        credential_check="",
         fingerprint=signer.fingerprint,
         identity=b"",
         signature_keys=signer.keys,

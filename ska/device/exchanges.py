@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from functools import partial
 
+from ska.common.documents import Damaged
 from ska.device.home.contact import Moment
 from ska.device.home.state import OwnPrekey, Pending, Recovery, State
 from ska.protocol import exchange
 from ska.protocol.crypto.secret import Secret
+from ska.protocol.crypto.symmetric import DIGEST_BYTES
 from ska.protocol.identity import Signer
 from ska.protocol.names import SERVER
 from ska.protocol.observer import Observer
@@ -15,6 +17,8 @@ from ska.protocol.scheme import Terms
 
 def signer(state: State) -> Signer:
     algorithms = Terms.decode(state.terms).scheme.signatures
+    if len(algorithms) != len(state.signature_keys):
+        raise _damaged(state)
     return Signer(state.fingerprint, algorithms, state.signature_keys)
 
 
@@ -30,6 +34,8 @@ def expect_grant(
 ) -> Callable[[bytes], exchange.Agreement]:
     """Return step E4. A heavy Argon2id starts at once, and runs while the request travels."""
     terms = Terms.decode(state.terms)
+    if (len(saved.secrets), len(saved.context)) != (1 + len(terms.scheme.kems), DIGEST_BYTES):
+        raise _damaged(state)
     combined = exchange.Combined(saved.secrets[0], saved.context)
     proposed = exchange.Proposed(combined, saved.secrets[1:])
     derived: Callable[[], Secret] = partial(exchange.stretch, combined, terms.cost, observer)
@@ -59,3 +65,9 @@ def granted(state: State, saved: Pending, agreement: exchange.Agreement, now: Mo
         return state
     earlier = (each._replace(replaced_at=each.replaced_at or now.running) for each in state.prekeys)
     return state._replace(prekeys=(*earlier, new), prekey_number=new.number)
+
+
+def _damaged(state: State) -> Damaged:
+    return Damaged(
+        f"{state.name}'s device.json is damaged; have it revoked, and enrol it again in a new home"
+    )

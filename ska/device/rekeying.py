@@ -5,8 +5,9 @@ import os
 from ska.device import exchanges, refusals
 from ska.device.calls import RENEWING_REKEY, Caller
 from ska.device.home.contact import Moment
+from ska.device.home.links import FOR_EVER
 from ska.device.home.state import REJOIN, OwnPrekey, State
-from ska.errors import Refused
+from ska.errors import Malformed, Refused
 from ska.protocol import exchange, labels, messages, prekeys, rejoin
 from ska.protocol.crypto.secret import Secret
 from ska.protocol.crypto.symmetric import digest
@@ -54,6 +55,8 @@ def apply(caller: Caller) -> None:
     except Refused as refusal:
         raise refusals.explain(refusal.reason, SERVER) from None
     opening = unpack(Opening, answer)
+    if opening.prekey_number > FOR_EVER:
+        raise Malformed
     latest = max(state.prekey_number, opening.prekey_number)
     prekey_number = prekeys.next_number(latest, caller.now().server)
     proposed, proposal, own, signed = _propose(caller, opening.wrap_keys, secret, prekey_number)

@@ -185,7 +185,7 @@ def test_an_expired_link_is_purged_and_never_revives(site, pair):
     with pytest.raises(KeyUnavailable, match="expired"):
         site.server.collect("alice", to_server.id)
     keep_up(site, DAY + 2 * HOUR)
-    assert site.dump()["links"] == []
+    assert site.query("SELECT id FROM links WHERE expires <= ?", key.expires_at) == []
     site.server_clock.skew = site.device_clock.skew = -site.time.passed
     bob.sync()
     with Home(bob.home).files() as files:
@@ -450,7 +450,7 @@ def test_a_damaged_record_blocks_no_other_device_and_can_be_revoked(site, pair):
     site.execute("UPDATE devices SET secrets = ? WHERE name = 'bob'", b"damaged")
     site.agree_with_server(pair[0])
     agree(pair[0], site.enrol("dave"))
-    with pytest.raises(Refused, match="bob is unknown"):
+    with pytest.raises(Unavailable, match="is damaged"):
         pair[0].session("bob")
     site.server.revoke("bob")
     agree(pair[0], site.enrol("carol"))

@@ -95,6 +95,7 @@ def test_version_and_usage_errors():
 def test_a_key_on_a_live_link_imports_no_http_client(live):
     alice, bob = live.enrol("light-a"), live.enrol("light-b")
     agree(alice, bob)
+    ska_json("sync", "--home", alice.home)
     argv = [sys.executable, "-X", "importtime", "-m", "ska", "session", "--peer", bob.name]
     done = subprocess.run([*argv, "--home", alice.home], capture_output=True, text=True, check=True)
     imported = {line.split()[-1] for line in done.stderr.splitlines()}
@@ -202,6 +203,6 @@ def test_an_oversized_request_is_refused_before_it_is_sent(live):
         socket.create_connection((host, port), timeout=15), server_hostname=host
     ) as connection:
         connection.sendall(
-            b"POST /v2/messages HTTP/1.1\r\nhost: x\r\ncontent-length: 99999\r\n\r\n"
+            b"POST /v2/messages HTTP/1.1\r\nhost: x\r\ncontent-length: 999999\r\n\r\n"
         )
         assert connection.recv(100).startswith(b"HTTP/1.1 413")

@@ -416,15 +416,16 @@ def test_p10_the_store_alone_holds_no_secret(site):
     assert b"carol" in store
     assert not any(secret in store for secret in secrets)
 
+    key = alice.session()
     with Server.init(site.scratch / "thief", "https://127.0.0.1:1") as thief:
         pass
     shutil.rmtree(thief.path / "store")
     shutil.copytree(site.path / "store", thief.path / "store")
     # All but the vault.
-    for name in ("ca.key", "ca.pem"):
+    for name in ("ca.key", "ca.pem", "store.key"):
         shutil.copy(site.path / name, thief.path)
-    with Server.open(thief.path) as thief, pytest.raises(VaultUnavailable):
-        thief.collect("alice", alice.session().id)
+    with pytest.raises(VaultUnavailable), Server.open(thief.path) as thief:
+        thief.collect("alice", key.id)
 
 
 def test_p10_a_sealed_record_cannot_be_moved_to_another_row(site, pair):

@@ -90,6 +90,7 @@ def conversation(lab):
     offer = record(lambda device: device.session("carol"))
     Path(home, "state/server.links").unlink()
     renew = record(lambda device: device.session())
+    alice.sync()
     # As in a home of 0.1, which has neither a ticket nor an authority.
     change_state(home, recovery=Recovery(state_of(home).recovery.sealed_pass), trust=Trust())
     upgrade = record(lambda device: device.sync())
@@ -235,11 +236,8 @@ def replies(lab):
             else:
                 act.before[0].restore()
                 with suppress(NeverSent):
-                    act.run()
-            if name == "cards" and not state_of(home).trust.charter:
-                raise Refused(Reason.CARD)
-            if name == "papers" and not state_of(home).recovery.ticket:
-                raise Refused(Reason.MALFORMED)
+                    if problems := getattr(act.run(), "problems", None):
+                        raise SkaError(*problems)
         finally:
             still_works(lab, home)
 

@@ -3,7 +3,6 @@
 import io
 import json
 import os
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +15,6 @@ from ska.common.pki import CertificateAuthority
 from ska.common.settings import load
 from ska.device.home.folder import DEVICE, Home
 from ska.device.home.migrations import FORMAT
-from ska.errors import Unavailable
 from ska.protocol import labels, shares
 from ska.protocol.crypto import kem
 from ska.protocol.crypto.secret import Secret
@@ -29,7 +27,7 @@ from ska.server.vault import embedded, kmip, kms_config
 from ska.server.vault.cosmian import CosmianVault
 from ska.server.vault.kmip import enum, field, structure
 from tests.fuzz.calls import conversation, seal_reply, settle
-from tests.fuzz.lab import Case, Snapshot, StoreSnapshot, away, text
+from tests.fuzz.lab import Case, Snapshot, StoreSnapshot, text
 
 _DATABASE = "postgresql://ska:p%40ss@db.example.org:5432/ska?sslmode=require"
 _KMS = b"""\
@@ -229,17 +227,18 @@ def homes(lab):
     acts, (alice, bob) = conversation(lab), lab.pair
     key_id = bob.session("alice").id
     home = Home(alice.home)
-    settled = Snapshot(home.state)
+    settled, store = Snapshot(home.state), StoreSnapshot(lab.site)
 
     def read(name, data):
-        lab.answer = away
+        lab.answer = lab.serve
+        store.restore()
         settled.restore({name: _checked(name, data)})
         device = lab.open(home.path)
         json.dumps([device.status(), device.peers()], allow_nan=False)
         device.session("bob")
         device.collect("bob", key_id)
-        with suppress(Unavailable):
-            device.sync()
+        device.rekey()
+        device.session("bob")
 
     def resume(heard, data):
         """The call that a crash left pending gets its true reply."""

@@ -24,8 +24,17 @@ def _check_nodes(nodes: Secret) -> Secret:
     return nodes
 
 
+def _check_id(link_id: int) -> int:
+    if link_id >> 32:
+        raise Malformed
+    return link_id
+
+
+LinkId = Annotated[int, _check_id]
+
+
 class Held(NamedTuple):
-    id: int
+    id: LinkId
     created: int
     expires: int
     nodes: Annotated[Secret, _check_nodes]

@@ -1,14 +1,28 @@
 """What `device.json` holds."""
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 from ska.device.home.contact import Contact, Moment
+from ska.device.home.links import LinkId
+from ska.errors import Malformed
 from ska.protocol.chain import Chain
-from ska.protocol.crypto.secret import Secret
+from ska.protocol.crypto.secret import KEY_BYTES, Secret
 from ska.protocol.structures import Name
 
 ENROL = "enrol"
 REJOIN = "rejoin"
+
+
+def _check_urls(urls: tuple[str, ...]) -> tuple[str, ...]:
+    if not urls:
+        raise Malformed
+    return urls
+
+
+def _check_seeds(seeds: tuple[Secret, ...]) -> tuple[Secret, ...]:
+    if set(map(len, seeds)) != {KEY_BYTES}:
+        raise Malformed
+    return seeds
 
 
 class OwnPrekey(NamedTuple):
@@ -37,7 +51,7 @@ class Recovery(NamedTuple):
 
 class Waiting(NamedTuple):
     issuer: Name
-    link_id: int
+    link_id: LinkId
 
 
 class Agenda(NamedTuple):
@@ -74,13 +88,13 @@ class Trust(NamedTuple):
 class State(NamedTuple):
     name: Name
     terms: bytes
-    urls: tuple[str, ...]
+    urls: Annotated[tuple[str, ...], _check_urls]
     ca: str
     credential_check: str
     fingerprint: bytes
     identity: bytes
     """Empty in a home from 0.1, until it has its papers."""
-    signature_keys: tuple[Secret, ...]
+    signature_keys: Annotated[tuple[Secret, ...], _check_seeds]
     prekeys: tuple[OwnPrekey, ...]
     """The oldest first. A stale home has none."""
     prekey_number: int

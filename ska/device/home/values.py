@@ -10,6 +10,7 @@ from ska.protocol.crypto.secret import Secret
 from ska.protocol.structures import Codec
 
 R = TypeVar("R", bound=NamedTuple)
+_LIMIT = 2**63
 
 
 def _to_text(data: bytes) -> str:
@@ -20,9 +21,18 @@ def _to_bytes(text: str) -> bytes:
     return a2b_base64(text, strict_mode=True)
 
 
-def _only(*kinds: type) -> Callable[[Any], Any]:
+def _only(kind: type) -> Callable[[Any], Any]:
     def check(value: object) -> object:
-        if type(value) not in kinds:
+        if type(value) is not kind:
+            raise Malformed
+        return value
+
+    return check
+
+
+def _number(lowest: int, *kinds: type) -> Callable[[Any], Any]:
+    def check(value: Any) -> object:
+        if type(value) not in kinds or not lowest <= value < _LIMIT:
             raise Malformed
         return value
 
@@ -33,8 +43,8 @@ _JSON = Codec(
     {
         bytes: (_to_text, _to_bytes),
         Secret: (lambda key: _to_text(key.reveal()), lambda text: Secret(_to_bytes(text))),
-        int: (int, _only(int)),
-        float: (float, _only(int, float)),
+        int: (int, _number(0, int)),
+        float: (float, _number(-_LIMIT, int, float)),
         bool: (bool, _only(bool)),
         str: (str, _only(str)),
     },
