@@ -3,7 +3,6 @@
 import base64
 import os
 import pickle
-import re
 import shutil
 from contextlib import nullcontext, suppress
 from functools import partial
@@ -24,7 +23,6 @@ from ska.protocol import (
     links,
     messages,
     prekeys,
-    tree,
 )
 from ska.protocol.crypto.secret import Secret
 from ska.protocol.crypto.symmetric import digest
@@ -48,6 +46,7 @@ from tests.core.support import (
     state_of,
     with_message,
 )
+from tests.core.thief import candidates, haul, yields
 from tests.fleet.support import DAY, HOUR
 from tests.harness import agree
 
@@ -146,35 +145,6 @@ def test_p5_not_even_a_vault_that_kept_the_root_key_reveals_one(site):
 
     assert broken_with(seen.root, derived, *fresh)
     assert not broken_with(seen.root, derived, GUESS, GUESS)
-
-
-def haul(directory):
-    """Every file, and everything in one that is base64."""
-    blobs = list(contents(directory).values())
-    for blob in blobs[:]:
-        for text in re.findall(rb'"([A-Za-z0-9+/]{40,}=*)"', blob):
-            blobs.append(base64.b64decode(text))
-    return blobs
-
-
-def candidates(blobs):
-    """Every 32 bytes that a key of the home could be."""
-    short = (blob for blob in blobs if len(blob) % tree.NODE_BYTES == 0 or len(blob) <= 64)
-    return {
-        Secret(blob[at : at + 32]).reveal() for blob in short for at in range(0, len(blob) - 31, 4)
-    }
-
-
-def yields(secrets, key):
-    """Whether any secret is the key, or a node of any height above its leaf."""
-    key_id = keyid.parse(key.id)
-    for secret in secrets:
-        for height in range(tree.HEIGHT + 1):
-            place = ((key_id.leaf >> height << height) << 8 | height).to_bytes(4)
-            with suppress(KeyUnavailable):
-                tree.Link(0, 0, 0, Secret(place + secret)).collect("", [key_id])
-                return True
-    return key.reveal() in secrets
 
 
 def readable(site, secrets):

@@ -1,0 +1,39 @@
+"""What can be made of stolen files."""
+
+import base64
+import re
+from contextlib import suppress
+
+from ska.errors import KeyUnavailable
+from ska.protocol import keyid, tree
+from ska.protocol.crypto.secret import Secret
+from tests.core.support import contents
+
+
+def haul(directory):
+    """Every file, and everything in one that is base64."""
+    blobs = list(contents(directory).values())
+    for blob in blobs[:]:
+        for text in re.findall(rb'"([A-Za-z0-9+/]{40,}=*)"', blob):
+            blobs.append(base64.b64decode(text))
+    return blobs
+
+
+def candidates(blobs):
+    """Every 32 bytes that a key of the home could be."""
+    short = (blob for blob in blobs if len(blob) % tree.NODE_BYTES == 0 or len(blob) <= 64)
+    return {
+        Secret(blob[at : at + 32]).reveal() for blob in short for at in range(0, len(blob) - 31, 4)
+    }
+
+
+def yields(secrets, key):
+    """Whether any secret is the key, or a node of any height above its leaf."""
+    key_id = keyid.parse(key.id)
+    for secret in secrets:
+        for height in range(tree.HEIGHT + 1):
+            place = ((key_id.leaf >> height << height) << 8 | height).to_bytes(4)
+            with suppress(KeyUnavailable):
+                tree.Link(0, 0, 0, Secret(place + secret)).collect("", [key_id])
+                return True
+    return key.reveal() in secrets
