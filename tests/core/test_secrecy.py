@@ -70,10 +70,10 @@ class RecordedEnrolment:
         self.shares = list(map(Secret, material.seen["share"]))
         self.ephemeral = list(map(Secret, material.seen["private key"][-2:]))
 
-    def broken_with(self, shares, ephemeral, authority=None):
+    def broken_with(self, shares, ephemeral, prior=None):
         terms = self.invite.terms
-        authority = authority or self.invite.secret
-        combined = exchange._combine(self.proposal, self.fingerprint, authority, shares)
+        prior = prior or self.invite.secret
+        combined = exchange._combine(self.proposal, self.fingerprint, prior, shares)
         derived = exchange.stretch(combined, terms.cost, NOBODY)
         proposed = exchange.Proposed(combined, tuple(ephemeral))
         try:
@@ -95,7 +95,7 @@ def test_p4_every_share_and_every_ephemeral_kem_is_needed(site):
         assert not seen.broken_with(wrong(seen.shares, position), seen.ephemeral)
     for position in range(2):
         assert not seen.broken_with(seen.shares, wrong(seen.ephemeral, position))
-    assert not seen.broken_with(seen.shares, seen.ephemeral, authority=GUESS)
+    assert not seen.broken_with(seen.shares, seen.ephemeral, prior=GUESS)
 
 
 @pytest.mark.parametrize("change", [{"scheme": SCHEMES["quantum"]}, {"cost": Cost(1, 8, 1)}])
