@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ska import Admin, Device
+from ska.common.operator import authority_file
 from ska.device import exchanges
 from ska.device.home.state import Recovery, State, Trust
 from ska.device.refusals import NeverSent
@@ -46,6 +47,8 @@ class Act(NamedTuple):
     run: Callable[[], object]
     before: list[Snapshot]
     heard: dict[str, Heard]
+    replies: dict[str, list[bytes]]
+    """All of each kind."""
 
 
 def _open_call(lab, home, request):
@@ -57,7 +60,7 @@ def _open_call(lab, home, request):
 
 
 def _record(lab, home, run, *folders):
-    act = Act(run, [Snapshot(each) for each in (Path(home, "state"), *folders)], {})
+    act = Act(run, [Snapshot(each) for each in (Path(home, "state"), *folders)], {}, {})
 
     def record(request):
         state, message, name, plaintext = _open_call(lab, home, request)
@@ -65,6 +68,7 @@ def _record(lab, home, run, *folders):
         chain, inner = state.chain, opened(lab.site, request, answer)[1]
         sealed = messages.consume_answer(chain.mac_key, message, inner)
         reply = unseal(chain.key, labels.REPLY, sealed, messages.request_digest(message))
+        act.replies.setdefault(name, []).append(reply)
         act.heard.setdefault(
             name, Heard(plaintext, reply, state, Snapshot(Path(home, "state")), store)
         )
@@ -113,8 +117,9 @@ def administration(lab):
     (desk := lab.scratch / "desk").mkdir()
     options = {"authority": shutil.copy(site.server.authority.path, desk / "key")}
     options |= {"clock": site.device_clock, "transport": site.wire}
-    site.execute("DELETE FROM warrants WHERE rowid = 1")
-    acts = {}
+    # A recorded reply then fits a rerun of its command.
+    new_key, acts = authority_file.new_key(), {}
+    lab.patch(authority_file, "new_key", lambda: new_key)
     for use in (
         lambda operator: operator.invite("carol", desk / "invite", role="inviter", prefix="gw"),
         lambda operator: operator.token("gw", desk / "token", uses=2),
@@ -178,18 +183,17 @@ def seal_reply(lab, chain, message, reply, request):
     return envelope.create_answer(envelope.door_key(chain.mac_key), request, receipt, os.urandom)
 
 
-def _replying(lab, home, replies, *, once):
+def _replying(lab, home, replies):
     """Return a server that knows only these replies. Each takes time, as a device would see it."""
-    count = itertools.count()
+    count, left = itertools.count(), {name: iter(each) for name, each in replies.items()}
 
     def answer(request):
         if next(count) > _MOST_ANSWERS:
             raise Hang
         lab.site.time.advance(_ANSWER_SECONDS)
         state, message, name, _ = _open_call(lab, home, request)
-        if name not in replies:
+        if (reply := next(left.get(name, iter(())), None)) is None:
             away(request)
-        reply = replies.pop(name) if name == once else replies[name]
         return seal_reply(lab, state.chain, message, reply, request)
 
     lab.site.time.passed = 0
@@ -226,8 +230,8 @@ def replies(lab):
     acts, home = conversation(lab), lab.pair[0].home
 
     def read(name, act, plaintext):
-        true = {each: heard.reply for each, heard in act.heard.items() if each != "rekey"}
-        lab.answer = _replying(lab, home, true | {name: plaintext}, once=None)
+        lies = {"rekey": (), name: itertools.repeat(plaintext)}
+        lab.answer = _replying(lab, home, act.replies | lies)
         try:
             if name == "rekey":
                 # A grant fits only the proposal that it answers.
@@ -252,10 +256,8 @@ def admin_replies(lab):
     def read(name, act, plaintext):
         for snapshot in act.before:
             snapshot.restore()
-        true = {each: heard.reply for each, heard in act.heard.items()}
-        lab.answer = _replying(
-            lab, act.before[0].folder.parent, true | {name: plaintext}, once=name
-        )
+        lie = {name: [plaintext, *act.replies[name][1:]]}
+        lab.answer = _replying(lab, act.before[0].folder.parent, act.replies | lie)
         with suppress(NeverSent):
             json.dumps(act.run(), default=str, allow_nan=False)
 
