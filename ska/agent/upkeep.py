@@ -169,6 +169,8 @@ class Upkeep:
         self._period = look.sync_period
         if self._keyed_at not in (None, look.keyed_at):
             log("rekeyed")
+            # A server that admits a replacement, or a device that it had lost, knows no outputs.
+            self._unreported |= self._outputs.keys()
         self._keyed_at = look.keyed_at
         if look.unfinished and self._sync_at == math.inf:
             self._sync_at = self._retries.step(_RETRY_SECONDS)
