@@ -100,7 +100,8 @@ def assess(data: bytes, width: int | None = None, *, pool: Executor | None = Non
     # A predictor goes first, so that Numba loads while other threads do array work. The
     # estimators that can take much memory run one after another.
     jobs = [(view, estimator) for view in sequences for estimator in ESTIMATORS]
-    hungry = [job for job in jobs if job[1] is compression or job == ("literal", multi_mmc)]
+    with_tables = (("literal", multi_mmc), ("literal", lz78y))
+    hungry = [job for job in jobs if job[1] is compression or job in with_tables]
     jobs = [job for job in jobs if job not in hungry]
     started = [pool.submit(estimator, sequences[view]) for view, estimator in jobs[:1]]
     in_turn = pool.submit(
