@@ -10,7 +10,7 @@ from ska.errors import InputError, Refused, SkaError, Unavailable
 from ska.protocol import admin
 from ska.protocol.reasons import Reason
 from ska.protocol.sync import Output
-from ska.server import restore
+from ska.server import backup, restore
 from tests.fleet.support import DAY, HOUR, back_up, keep_up, roll_back_server, snapshot_server
 from tests.harness import agree
 
@@ -304,3 +304,15 @@ def test_each_event_names_who_did_it_and_news_comes_once(operator):
     operator.revoke("alice")
     assert [each.event for each in news.read()] == ["revoked"]
     assert list(news.read()) == []
+
+
+def test_a_token_is_not_counted_as_a_device(deploy):
+    site = deploy()
+    site.invite("alice")
+    for prefix in ("kept", "gone"):
+        site.server.token(prefix, site.file(), uses=5)
+    site.server.revoke_token("gone")
+    with site.directory.store.reading() as records:
+        assert records.devices.counts() == {"invited": 1, "active": 0, "suspended": 0, "revoked": 0}
+    saved = backup.write(site.server, site.file())
+    assert saved.devices == restore.check(site.path, saved.file).devices == 1

@@ -10,7 +10,6 @@ Links and wrap keys are left out, as a restore voids the former and replaces the
 import hmac
 import itertools
 import os
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -104,7 +103,7 @@ class Writer:
     def __init__(self, stream: BinaryIO, header: Header, mac_key: Secret, key: Secret) -> None:
         self._stream, self._header, self._key = stream, header, key
         self._positions = itertools.count()
-        self._counts: Counter[bytes] = Counter()
+        self._devices = self._events = 0
         encoded = join(number(FORMAT), _encode(header))
         self._checksum = digest(labels.BACKUP, encoded)
         self._size = stream.write(
@@ -123,17 +122,18 @@ class Writer:
         for row, keys, public in page:
             # The page's seal stands in for the row's own.
             plain = row._replace(generation=0, secrets=join(*(key.reveal() for key in keys)))
+            self._devices += row.uses is None
             rows.append((*plain, *(public[1:] if public else (None, None, None))))
         self._rows(_DEVICES, (*DeviceRow._fields, "identity", "signed_prekey", "claim"), rows)
 
-    def events(self, page: Iterable[EventRow]) -> None:
+    def events(self, page: Sequence[EventRow]) -> None:
         columns = "at", "event", "device", "detail", "times", "actor", "origin"
         self._rows(_EVENTS, columns, [(*row[1:5], *row[6:]) for row in page])
+        self._events += len(page)
 
     def finish(self, name: str) -> Summary:
         self._page(_END)
-        devices, events = self._counts[_DEVICES], self._counts[_EVENTS]
-        return Summary(name, self._header.created, devices, events, self._size)
+        return Summary(name, self._header.created, self._devices, self._events, self._size)
 
     def _rows(self, kind: bytes, columns: Row, rows: Sequence[Row]) -> None:
         encoded = list(map(_encode, rows))
@@ -141,7 +141,6 @@ class Writer:
         step = max(_PAGE_BYTES // max(map(len, encoded)), 1)
         for start in range(0, len(encoded), step):
             self._page(kind, _encode(columns), *encoded[start : start + step])
-        self._counts[kind] += len(rows)
 
     def _page(self, *fields: bytes) -> None:
         associated = join(self._checksum, number(next(self._positions)))
@@ -190,7 +189,7 @@ class Reader:
             sum(map(len, self.table(table)))
         devices, damaged = 0, []
         for page in self.devices():
-            devices += len(page)
+            devices += sum(saved.row.uses is None for saved in page)
             damaged += [ascii(saved.row.name) for saved in page if not saved.is_sound]
         events = sum(map(len, self.events()))
         return Summary(

@@ -192,10 +192,13 @@ class Devices:
         return ascii(str(found.row.name)[:63])[1:-1]
 
     def counts(self) -> dict[str, int]:
-        """Each of these is answered from an index."""
+        """Tokens are left out. Each count is answered from an index."""
         total, named = self.rows.count(), self.rows.count(_LIVE)
         counts = {each: self.rows.count(f"status = '{each}'") for each in (INVITED, SUSPENDED)}
-        return {ACTIVE: named - sum(counts.values()), REVOKED: total - named} | counts
+        counts |= {ACTIVE: named - sum(counts.values()), REVOKED: total - named}
+        for status in (INVITED, REVOKED):
+            counts[status] -= self.rows.count(f"uses IS NOT NULL AND status = '{status}'")
+        return counts
 
     def count_open_invites(self, now: int) -> int:
         return self.rows.count(f"status = '{INVITED}' AND invite_expires > ?", now)
