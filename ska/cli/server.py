@@ -72,10 +72,16 @@ def serve_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--listen", metavar="HOST:PORT", help="listen here, and not where ska.toml says"
     )
+    parser.add_argument(
+        "--metrics",
+        metavar="HOST:PORT",
+        help="serve /health and /metrics here, without TLS, and not where ska.toml says",
+    )
 
 
 def serve(args: argparse.Namespace) -> None:
     from ska.server.http import supervisor
 
     listen = read_address(args.listen) if args.listen else None
-    supervisor.serve(options.server_dir(args), workers=args.workers, listen=listen)
+    metrics = read_address(args.metrics) if args.metrics else None
+    supervisor.serve(options.server_dir(args), workers=args.workers, listen=listen, metrics=metrics)

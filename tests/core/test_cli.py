@@ -116,6 +116,13 @@ def test_a_server_that_is_down_or_foreign_costs_no_invite(live, tmp_path):
         assert ska_json(*enroll)["name"] == "alice"
 
 
+def test_an_option_opens_the_metrics_port(live):
+    listen, metrics = (f"127.0.0.1:{free_port()}" for _ in range(2))
+    options = "--listen", listen, "--metrics", metrics, "--workers", "1"
+    with ServerProcess(live.path, f"https://{listen}", *options):
+        assert "ska_store_up 1" in httpx.get(f"http://{metrics}/metrics", trust_env=False).text
+
+
 def test_a_device_moves_to_the_next_url(deploy):
     site = deploy(nodes=2)
     site.nodes[1].start()

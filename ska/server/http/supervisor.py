@@ -31,6 +31,7 @@ def serve(
     *,
     workers: int | None = None,
     listen: Address | None = None,
+    metrics: Address | None = None,
     make_observer: Callable[[], Observer] = Observer,
 ) -> None:
     """Serve until SIGINT or SIGTERM. Each worker gets `make_observer` by pickle, and calls it."""
@@ -41,7 +42,8 @@ def serve(
         config = directory.config
         address, count = listen or config.listen, workers or config.workers
         sock = stack.enter_context(addresses.bind(address, "with --listen"))
-        monitoring = config.metrics and addresses.bind(config.metrics, "as metrics in ska.toml")
+        metrics = metrics or config.metrics
+        monitoring = metrics and addresses.bind(metrics, "with --metrics, or in ska.toml")
         hosts = list(dict.fromkeys(each.host for each in config.addresses))
         # Made at each start, so that it always names the configured URLs.
         credential = open_ca(directory.path).credential("SKA key server", hosts)
