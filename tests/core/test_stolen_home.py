@@ -21,8 +21,9 @@ def hoard(site, monkeypatch):
     """The server keeps each offer, with its part, for good."""
     kept, offer = [], Operations._offer
 
-    def keeping(self, call):
-        kept.append((links.unverified_offer(call.signed), Secret(part := offer(self, call))))
+    def keeping(self, call, chain):
+        part = offer(self, call, chain)
+        kept.append((links.unverified_offer(call.signed), Secret(part)))
         return part
 
     monkeypatch.setattr(Operations, "_offer", keeping)
