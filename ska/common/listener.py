@@ -13,9 +13,13 @@ from typing import Self
 from aiohttp import web
 from aiohttp.http_exceptions import LineTooLong
 
+from ska.common import handshakes
 from ska.common.logs import log
+from ska.errors import SkaError
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+Chooser = Callable[[bytes], ssl.SSLContext | None]
+"""Picks TLS settings by a client's first bytes, or returns None to be shown more."""
 
 FAILED_HANDSHAKE = "a TLS handshake failed"
 BAD_REQUEST = "a request was not HTTP"
@@ -25,6 +29,7 @@ MONITORING_CONNECTIONS = 64
 _HANDSHAKE_SECONDS = 10
 _LINE_BYTES = 8 * 1024
 _HEADERS = 48
+_OPENING_BYTES = 16 * 1024
 _ACCEPT_PAUSE_SECONDS = 0.1
 _LOG_PAUSE_SECONDS = 1
 
@@ -40,7 +45,7 @@ class Listener:
         self,
         sock: socket.socket,
         handler: Handler,
-        tls: ssl.SSLContext | None,
+        tls: ssl.SSLContext | Chooser | None,
         *,
         limit: int,
         idle: float,
@@ -145,13 +150,37 @@ class Listener:
     async def _greet(self, sock: socket.socket, connection: "_Connection") -> None:
         timeout = _HANDSHAKE_SECONDS if self._tls else None
         try:
+            tls = await self._choose(sock, self._tls) if callable(self._tls) else self._tls
+            handshakes.accepted.set(sock)
             await self._loop.connect_accepted_socket(
-                lambda: connection, sock, ssl=self._tls, ssl_handshake_timeout=timeout
+                lambda: connection, sock, ssl=tls, ssl_handshake_timeout=timeout
             )
         except OSError as error:
             self.forget(connection)
             sock.close()
             self.note(FAILED_HANDSHAKE, connection.client, _explain(error))
+
+    async def _choose(self, sock: socket.socket, choose: Chooser) -> ssl.SSLContext:
+        opening, ready, number = b"", asyncio.Event(), sock.fileno()
+        async with asyncio.timeout(_HANDSHAKE_SECONDS):
+            while not (tls := choose(opening)):
+                # The bytes stay unread, so the socket must not count as ready for them again.
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, len(opening) + 1)
+                self._loop.add_reader(number, ready.set)
+                try:
+                    await ready.wait()
+                finally:
+                    self._loop.remove_reader(number)
+                    ready.clear()
+                before, opening = (
+                    opening,
+                    sock.recv(_OPENING_BYTES, socket.MSG_PEEK | socket.MSG_DONTWAIT),
+                )
+                if opening == before:
+                    raise ConnectionResetError
+        if opening:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
+        return tls
 
     def _drop(self, connection: "_Connection") -> None:
         self.forget(connection)
@@ -226,7 +255,7 @@ def set_aside(request: web.BaseRequest) -> Iterator[None]:
 
 def server_context(ca: str, credential: str | os.PathLike[str]) -> ssl.SSLContext:
     """Mutual TLS 1.3 with the holders of a certificate from `ca`, which is in PEM."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context = handshakes.Context(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.verify_mode = ssl.CERT_REQUIRED
     context.num_tickets = 0
@@ -240,5 +269,11 @@ def _explain(error: OSError) -> str:
     if isinstance(error, ssl.SSLCertVerificationError):
         return error.verify_message
     if isinstance(error, ssl.SSLError):
+        if isinstance(error.__cause__, SkaError):
+            return str(error.__cause__)
         return (error.reason or "unknown").lower().replace("_", " ")
-    return "too slow" if isinstance(error, ConnectionAbortedError) else "the client hung up"
+    return (
+        "too slow"
+        if isinstance(error, ConnectionAbortedError | TimeoutError)
+        else "the client hung up"
+    )
