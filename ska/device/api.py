@@ -19,7 +19,9 @@ from ska.device.home.links import Links
 from ska.device.home.state import State
 from ska.device.transport import Transport
 from ska.errors import InputError, KeyUnavailable, ProtocolError, Refused, Unavailable
-from ska.protocol import names, tree
+from ska.protocol import labels, names, tree
+from ska.protocol.crypto.secret import Secret
+from ska.protocol.crypto.symmetric import combine
 from ska.protocol.keyid import KeyId
 from ska.protocol.names import SERVER
 from ska.protocol.observer import NOBODY, SESSION_KEY, Observer
@@ -29,7 +31,9 @@ from ska.protocol.tree import Link, SessionKey
 
 if TYPE_CHECKING:
     from ska.device.calls import Caller
+    from ska.device.claiming import Outcome
     from ska.device.status import Peer, Status
+    from ska.protocol.claims import Claim
 
 DEFAULT_TIMEOUT = 60.0
 REKEY_SECONDS = 86_400.0
@@ -239,6 +243,19 @@ class Device:
             syncer.run((), self.rekey_every, may_rejoin=True)
         self._gave_up.clear()
         return Synced(sorted(syncer.stated), list(dict.fromkeys(map(str, syncer.problems))))
+
+    def claims(self, held: "Sequence[Claim]", sought: "Sequence[Claim]") -> "Outcome":
+        """For an agent: announce its keys, and ask who has those of its peers."""
+        from ska.device import claiming
+
+        caller = self._caller()
+        with caller.turn(self._timeout):
+            return claiming.exchange(caller, held, sought)
+
+    def gate_key(self) -> Secret:
+        """For an agent: the X25519 key of outputs that have none. It lasts as the identity does."""
+        with self._home.files() as files:
+            return combine(labels.GATE_KEY, b"", *files.state().signature_keys)
 
     def watch(self) -> bool:
         """Wait up to 50 seconds for news, and return whether a sync would bring any.

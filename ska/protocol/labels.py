@@ -50,6 +50,10 @@ LETTER = b"ska/v2 letter"
 RECEIPT = b"ska/v2 receipt"
 ENVELOPE_DIGEST = b"ska/v2 envelope digest"
 
+# Agents
+CLAIM = b"ska/v2 claim"
+GATE_KEY = b"ska/v2 gate key"
+
 # Prekeys and rejoining
 PREKEY = b"ska/v2 prekey"
 TICKET_KEY = b"ska/v2 ticket key"

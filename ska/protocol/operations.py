@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ska.errors import Malformed
+from ska.protocol.claims import Claims
 from ska.protocol.encoding import join, read_text, split
 from ska.protocol.rejoin import Papers
 from ska.protocol.structures import Name, pack, unpack
@@ -96,7 +97,17 @@ class Administer(NamedTuple):
 
 
 Call = (
-    Lookup | Deposit | Fetch | Renew | WrapKeys | Rekey | AskPapers | Sync | AskCards | Administer
+    Lookup
+    | Deposit
+    | Fetch
+    | Renew
+    | WrapKeys
+    | Rekey
+    | AskPapers
+    | Sync
+    | AskCards
+    | Claims
+    | Administer
 )
 
 NAMES: dict[type[Call], str] = {
@@ -109,6 +120,7 @@ NAMES: dict[type[Call], str] = {
     AskPapers: "papers",
     Sync: "sync",
     AskCards: "cards",
+    Claims: "claims",
     Administer: "admin",
 }
 _TYPES = {name: kind for kind, name in NAMES.items()}

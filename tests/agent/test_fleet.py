@@ -122,7 +122,7 @@ def test_an_agent_whose_record_is_lost_asks_to_rejoin_unaided(deploy):
         ska_json("restore", saved, "--dir", site.path)
         site.configure()
         site.start()
-        wait_for(site.server.waiting)
+        wait_for(lambda: ("alice", "waiting") in site.statuses())
         wait_for(lambda: "ska confirm alice" in http.get("/health").text)
         ska_json("confirm", "alice", "--dir", site.path)
         ska_json("confirm", "--all", "--dir", site.path)

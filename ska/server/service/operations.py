@@ -12,6 +12,7 @@ from ska.common.logs import log
 from ska.errors import Malformed, Refused
 from ska.protocol import labels, links
 from ska.protocol.chain import Chain
+from ska.protocol.claims import Claims
 from ska.protocol.crypto.secret import Secret
 from ska.protocol.crypto.symmetric import derive
 from ska.protocol.encoding import join
@@ -33,13 +34,13 @@ from ska.protocol.reasons import Reason
 from ska.protocol.structures import pack
 from ska.protocol.sync import Sync
 from ska.server.directory import Directory
-from ska.server.service import granting, peers
+from ska.server.service import claiming, granting, peers
 from ska.server.service.reconciling import Reconciler
 from ska.server.store.records import Records
 from ska.server.store.rows import SUSPENDED, DeviceRow, LinkRow, MetaRow
 from ska.server.store.tables import DamagedRecord
 
-Quick = Lookup | Deposit | Fetch | Renew | WrapKeys | AskPapers | Sync | AskCards
+Quick = Lookup | Deposit | Fetch | Renew | WrapKeys | AskPapers | Sync | AskCards | Claims
 # A pair has a link and its successor, and those that a rekey by hand has dropped.
 _OFFERS_PER_PEER = 4
 _MAX_CARDS = 100
@@ -68,6 +69,10 @@ class Operations:
                     return result
                 case AskCards():
                     return pack(self._cards(call))
+                case Claims():
+                    return pack(
+                        claiming.answer(self._records, self._config, self.caller, call, self._now)
+                    )
                 case Lookup():
                     return pack(self._lookup(call))
                 case Deposit():

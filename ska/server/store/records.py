@@ -19,7 +19,16 @@ from ska.server.store.notices import Notices
 from ska.server.store.rejoins import Rejoins
 from ska.server.store.rows import INVITED, REVOKED, DeviceRow, MetaRow, StorageKeyRow, WrapKeyRow
 from ska.server.store.sealing import StorageKeys
-from ska.server.store.tables import META, READINGS, REPORTS, DamagedRecord, LostRace, Rows, Session
+from ska.server.store.tables import (
+    CLAIMS,
+    META,
+    READINGS,
+    REPORTS,
+    DamagedRecord,
+    LostRace,
+    Rows,
+    Session,
+)
 from ska.server.store.wrap_keys import WrapKeys
 from ska.server.vault import Vault
 
@@ -42,6 +51,7 @@ class Records:
         self.groups = Groups(session)
         self.notices = Notices(session.cursor)
         self.reports = Rows(session, REPORTS)
+        self.claims = Rows(session, CLAIMS)
         self.readings = Rows(session, READINGS)
 
     def raise_request_limit(self, limit: int) -> None:
@@ -87,6 +97,7 @@ class Records:
         self.links.drop_of(device.id)
         self.rejoins.drop_of(device.id)
         self.reports.remove_where("device = ?", device.id)
+        self.claims.remove_where("device = ?", device.id)
         self.notices.add([(device.id, notices.OWN), *((peer, device.name) for peer, _ in peers)])
 
     def void(self, invite: DeviceRow, now: int) -> bool:

@@ -215,6 +215,14 @@ class ReportRow(NamedTuple):
     outputs: bytes
 
 
+class ClaimRow(NamedTuple):
+    """A key that a device's agent has announced."""
+
+    subject: bytes
+    device: bytes
+    signed: bytes
+
+
 class ReadingsRow(NamedTuple):
     id: int
     readings: bytes

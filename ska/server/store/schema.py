@@ -176,6 +176,13 @@ CREATE TABLE reports (
     tag {blob} NOT NULL,
     PRIMARY KEY (device, peer)
 );
+CREATE TABLE claims (
+    subject {blob} PRIMARY KEY,
+    device {blob} NOT NULL,
+    signed {blob} NOT NULL,
+    tag {blob} NOT NULL
+);
+CREATE INDEX claims_device ON claims (device);
 CREATE TABLE readings (
     id BIGINT PRIMARY KEY,
     readings {blob} NOT NULL,

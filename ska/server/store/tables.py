@@ -62,6 +62,7 @@ CHARTERS = Table("charters", rows.CharterRow, "number", "the authority's charter
 WARRANTS = Table("warrants", rows.WarrantRow, "id", "a warrant")
 RULES = Table("rules", rows.RuleRow, "one other", "a group's rule")
 REPORTS = Table("reports", rows.ReportRow, "device peer", "an agent's report")
+CLAIMS = Table("claims", rows.ClaimRow, "subject", "a claim to a key")
 READINGS = Table("readings", rows.ReadingsRow, "id", "the record of the clock")
 # The database numbers the events and counts their repeats. No decision rests on either.
 AUDIT = Table("audit", rows.EventRow, "id", "an event", untagged=("id", "hour", "times"))
@@ -78,6 +79,7 @@ ALL: Sequence[Table[Any]] = (
     WARRANTS,
     RULES,
     REPORTS,
+    CLAIMS,
     READINGS,
     AUDIT,
 )
