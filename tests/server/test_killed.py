@@ -133,7 +133,7 @@ def test_stopped_command_that_holds_the_locks_is_named_and_calls_resume(metered)
     site = metered().start()
     alice, _ = site.enrol("alice"), site.enrol("bob")
     words = "invite", "carol", "-o", site.file(), "--dir", site.path
-    process = stopped(*words, step=1, counting={"_record"})
+    process = stopped(*words, step=1, counting={"_with_warrants"})
     try:
         with ThreadPoolExecutor() as pool:
             commands = [("revoke", "bob"), ("rotate",)]
