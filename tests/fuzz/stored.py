@@ -22,7 +22,7 @@ from ska.protocol.crypto.symmetric import digest, mac, seal, unseal
 from ska.protocol.encoding import join, number, split
 from ska.server import Server, backup, config, directory
 from ska.server.admin import backup_file
-from ska.server.store import postgres
+from ska.server.store import libpq
 from ska.server.vault import embedded, kmip, kms_config
 from ska.server.vault.cosmian import CosmianVault
 from ska.server.vault.kmip import enum, field, structure
@@ -47,7 +47,7 @@ def server_config(lab):
         lab.write(config.FILE, data)
         settings = config.load(lab.scratch)
         if settings.database:
-            postgres.read_url(settings.database)
+            libpq.read_url(settings.database)
         # That file could be any on this machine, so it is left to a target of its own.
         if not settings.kms:
             directory.open_vault(lab.scratch, settings)
@@ -60,7 +60,7 @@ def server_config(lab):
         "ska.toml": Case(read, [file.encode(), own.encode()]),
         "url": Case(lambda data: addresses.read_url(text(data)), [b"https://a.example:8443/"]),
         "address": Case(lambda data: addresses.read_address(text(data)), [b"[::1]:8443"]),
-        "database": Case(lambda data: postgres.read_url(text(data)), [_DATABASE.encode()]),
+        "database": Case(lambda data: libpq.read_url(text(data)), [_DATABASE.encode()]),
     }
 
 

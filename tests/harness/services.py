@@ -182,12 +182,13 @@ class Postgres(Service):
     """A PostgreSQL cluster in a temporary directory, which leaving the `with` block removes.
 
     `url` names its default database, and `create_database()` gives the URL of an empty one.
+    With a running `primary`, it is a standby of that.
     """
 
     password = "throwaway-password"
     stop_signal = signal.SIGINT  # Fast shutdown: SIGTERM waits for every client to leave.
 
-    def __init__(self, port=None):
+    def __init__(self, port=None, *, primary=None):
         self.psycopg = pytest.importorskip(
             "psycopg", reason='psycopg is not installed: pip install ".[postgres]"'
         )
@@ -206,17 +207,31 @@ class Postgres(Service):
         (self.directory / "password").write_text(self.password)
         (self.directory / "password").chmod(0o644)
         options = "-D data -U ska -A scram-sha-256 --pwfile password -E UTF8 --no-locale --no-sync"
-        subprocess.run([initdb, *options.split()], check=True, capture_output=True, **self.identity)
+        command = [initdb, *options.split()]
+        if primary:
+            options = "-D data --write-recovery-conf --checkpoint fast --no-sync -d"
+            command = [self.programs / "pg_basebackup", *options.split(), primary.url]
+        subprocess.run(command, check=True, capture_output=True, **self.identity)
         self.url = self._url("postgres")
 
     def _url(self, database):
         return f"postgresql://ska:{self.password}@127.0.0.1:{self.port}/{database}"
 
-    def create_database(self):
+    def create_database(self, options=""):
         name = f"ska_{uuid.uuid4().hex}"
-        with self.psycopg.connect(self.url, autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
+        self.sql(f"CREATE DATABASE {name} {options}")
         return self._url(name)
+
+    def sql(self, statement):
+        with self.psycopg.connect(self.url, autocommit=True) as connection:
+            cursor = connection.execute(statement)
+            return cursor.fetchall() if cursor.description else None
+
+    def set(self, name, value):
+        """Change a setting of the running cluster."""
+        self.sql(f"ALTER SYSTEM SET {name} = '{value}'")
+        self.sql("SELECT pg_reload_conf()")
+        wait_for(lambda: self.sql(f"SHOW {name}") == [(value,)], f"{name} to change")
 
     def spawn(self, **streams):
         options = ["-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", ""]

@@ -144,7 +144,7 @@ class Dispatcher:
         try:
             self._check_standing(device)
             if request.standing is Standing.REPEAT:
-                return Answer(device.last_reply, name, kind, "repeat")
+                return Answer(self._store.repeat(device), name, kind, "repeat")
             if not self._config.allows(device.read_terms().scheme):
                 raise Refused(Reason.SCHEME)
             if header.kind is Kind.ENROL:

@@ -60,7 +60,7 @@ class Enrolment:
             with directory.store.reading() as records:
                 earlier = records.devices.get(terms.device_id)
                 if earlier and hmac.compare_digest(earlier.last_request, digest):
-                    return earlier.last_reply
+                    return directory.store.repeat(earlier)
                 if earlier or records.decisions.has_revoked(terms.device_id):
                     raise Refused(Reason.SPENT)
                 self._check_token(records, invited)

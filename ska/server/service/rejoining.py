@@ -47,7 +47,7 @@ class Rejoiner:
             wrap_keys = records.wrap_keys.current(terms.scheme.wrap_kems)
             waiting = records.rejoins.of(terms.device_id)
         if device and hmac.compare_digest(device.last_request, self._digest):
-            return device.last_reply
+            return self._directory.store.repeat(device)
         number = device.prekey if device else 0
         if not self._request.application:
             opening = pack(Opening(join(*(key.public for key in wrap_keys)), number))

@@ -49,7 +49,7 @@ class Database(Protocol):
     def flush(self) -> None:
         """Leave no commit only in a journal, whose damage would pass for a crash's torn end."""
 
-    def check_space(self) -> None:
+    def check_ready(self) -> None:
         """Raise an `SkaError` if a write could fail although the last ones did not."""
 
     def close(self) -> None: ...

@@ -248,13 +248,23 @@ class Store:
         self.database.flush()
         return result
 
+    def repeat(self, device: DeviceRow) -> bytes:
+        """Return the stored reply, once a synchronous standby has it too.
+
+        After its restart, a primary shows commits that the standby lacks. Locking a row is a
+        write, whose commit waits for all earlier ones.
+        """
+        with self.writing() as records:
+            records.devices.get(device.id, lock=True)
+        return device.last_reply
+
     def unlock(self) -> None:
         """Get the current storage key now, so that no transaction has to wait for the vault."""
         with self.reading() as records:
             records.storage_keys.key(records.storage_keys.current().generation)
 
     def check_writable(self) -> None:
-        self.database.check_space()
+        self.database.check_ready()
         with self.writing() as records:
             records.raise_request_limit(0)
 

@@ -107,7 +107,7 @@ class Sqlite:
             "journal; end that program"
         )
 
-    def check_space(self) -> None:
+    def check_ready(self) -> None:
         files.probe(self._path.parent)
 
     def close(self) -> None:
