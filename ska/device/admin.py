@@ -1,7 +1,7 @@
 """The library's `Admin`: the operator's commands, as calls of a device that has a role."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -10,10 +10,13 @@ from ska.common.clock import SYSTEM, Clock
 from ska.common.files import StrPath
 from ska.common.operator import desk
 from ska.common.operator.commands import Operator
-from ska.device.api import DEFAULT_TIMEOUT
+from ska.device.api import DEFAULT_TIMEOUT, REKEY_SECONDS
 from ska.device.calls import Caller
+from ska.device.home.contact import sync_period
 from ska.device.home.folder import Home
+from ska.device.syncing import Syncer
 from ska.device.transport import Transport
+from ska.errors import ProtocolError, Refused, Unavailable
 from ska.protocol import admin
 from ska.protocol.observer import NOBODY
 from ska.protocol.operations import Administer
@@ -36,10 +39,21 @@ class _Remote:
         with self.caller.turn(self._timeout):
             self.caller.catch_up()
             answer = self.caller.call(Administer(admin.NAMES[type(request)], pack(request)))
+            self._keep_up()
         outcome = unpack(admin.Outcome, answer)
         if outcome.failure:
             raise desk.from_failure(outcome.failure)
         return unpack(result, outcome.result)
+
+    def _keep_up(self) -> None:
+        """An admin's home may never ask for a key, and must still rekey and learn new URLs.
+
+        This follows the command, so that it holds up no revocation. A failure shows in the status.
+        """
+        state = self.caller.state
+        if not state.contact.synced.is_within(sync_period(state.link_lifetime), self.caller.now()):
+            with suppress(Unavailable, ProtocolError, Refused):
+                Syncer(self.caller, {}).run((), REKEY_SECONDS, may_rejoin=False)
 
     def own_powers(self) -> tuple[Charter, Key] | None:
         own = self.caller.state.trust

@@ -316,3 +316,13 @@ def test_a_token_is_not_counted_as_a_device(deploy):
         assert records.devices.counts() == {"invited": 1, "active": 0, "suspended": 0, "revoked": 0}
     saved = backup.write(site.server, site.file())
     assert saved.devices == restore.check(site.path, saved.file).devices == 1
+
+
+def test_a_home_that_only_administers_rekeys_too(deploy):
+    site = deploy()
+    admin = site.admin()
+    [before] = admin.devices()
+    site.time.advance(2 * DAY)
+    admin.devices()
+    [after] = admin.devices()
+    assert after.keyed_at >= before.keyed_at + 2 * DAY
