@@ -39,5 +39,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/all: pyproject.toml requirements.lock | $(BIN)/pip
-	$(BIN)/pip install --quiet -c requirements.lock -e '.[kit,oqs,postgres,dev]'
+	$(BIN)/pip install --quiet -c requirements.lock -e '.[kit,oqs,pkcs11,postgres,dev]'
 	touch $@ .venv/base

@@ -6,6 +6,7 @@ from hypothesis import settings
 
 from tests.harness import Deployment
 from tests.harness.services import Cosmian, Postgres
+from tests.harness.vaults import KeyFile, SoftHsm, Transit
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -46,6 +47,23 @@ def kms(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def keyfile(tmp_path_factory):
+    return KeyFile(tmp_path_factory.mktemp("keyfile"))
+
+
+@pytest.fixture(scope="session")
+def transit(tmp_path_factory):
+    with Transit(tmp_path_factory.mktemp("transit")) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def pkcs11(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        yield SoftHsm(tmp_path_factory.mktemp("pkcs11"), patch)
+
+
+@pytest.fixture(scope="session")
 def postgres():
     """A cluster that tests share, and so must leave running."""
     with Postgres() as running:
@@ -59,8 +77,8 @@ def deploy(request, tmp_path_factory):
 
         def make(kind="embedded-sqlite", **options):
             vault, database = kind.split("-")
-            if vault == "cosmian":
-                options["kms"] = request.getfixturevalue("kms").config
+            if vault != "embedded":
+                options["kms"] = request.getfixturevalue(vault.replace("cosmian", "kms")).config
             if database == "postgres":
                 options["database"] = request.getfixturevalue("postgres").create_database()
             return stack.enter_context(Deployment(tmp_path_factory.mktemp("site"), **options))

@@ -26,7 +26,10 @@ def init_options(parser: argparse.ArgumentParser) -> None:
         "--allow-classic", action="store_true", help="accept schemes that are not quantum-safe"
     )
     parser.add_argument(
-        "--kms", metavar="FILE", type=options.path, help="keep keys in the Cosmian KMS of this file"
+        "--kms",
+        metavar="FILE",
+        type=options.path,
+        help="protect the keys as this file says: by a key file, Transit, PKCS#11 or Cosmian KMS",
     )
     parser.add_argument("--database", metavar="URL", help="keep records in this PostgreSQL")
     parser.add_argument(
@@ -39,6 +42,8 @@ def init_options(parser: argparse.ArgumentParser) -> None:
 
 
 def init(args: argparse.Namespace) -> None:
+    from ska.server.vault import kms_config
+
     with Server.init(
         options.server_dir(args),
         args.url,
@@ -51,7 +56,7 @@ def init(args: argparse.Namespace) -> None:
         made = {
             "dir": str(server.path),
             "urls": server.config.urls,
-            "vault": "cosmian" if args.kms else "embedded",
+            "vault": kms_config.kind(server.config.kms),
             "store": "postgresql" if args.database else "sqlite",
             "authority": str(server.authority.path),
         }

@@ -40,6 +40,7 @@ RECORD = b"ska/v1 record"
 BACKUP = b"ska/v1 backup"
 ROW_KEY = b"ska/v2 row key"
 VAULT_ENTRY = b"ska/v2 vault entry"
+DATA_KEY = b"ska/v2 data key"
 
 # The envelope
 PASS_KEY = b"ska/v2 pass key"

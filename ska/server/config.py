@@ -37,7 +37,7 @@ urls = {urls}
 # Serve Prometheus metrics here, over plain HTTP. Off unless set.
 # metrics = "127.0.0.1:9464"
 
-# Keep keys in Cosmian KMS, as this file describes it, and not in vault.json. Set by `ska init`.
+# The vault that this file describes, and not vault.json. Only `ska vault move` may change it.
 {kms}
 
 # Keep records in PostgreSQL, and not in store/store.sqlite.

@@ -20,8 +20,7 @@ from ska.server.store.database import Database
 from ska.server.store.records import Store, has_changed_heading
 from ska.server.store.rows import MetaRow
 from ska.server.store.tables import DamagedRecord
-from ska.server.vault import Vault
-from ska.server.vault.embedded import EmbeddedVault
+from ska.server.vault import Vault, kinds
 
 if TYPE_CHECKING:
     from ska.common.pki import CertificateAuthority
@@ -120,13 +119,7 @@ class Directory:
 
 def open_vault(path: Path, settings: Config) -> Vault:
     """Open the vault, and refuse any configured scheme that it cannot serve."""
-    opened: Vault
-    if settings.kms:
-        from ska.server.vault.cosmian import CosmianVault
-
-        opened = CosmianVault.from_file(settings.kms)
-    else:
-        opened = EmbeddedVault(path)
+    opened = kinds.open_vault(path, settings.kms)
     for scheme in (settings.scheme(None), *settings.own_schemes.values()):
         try:
             for name in scheme.wrap_kems:

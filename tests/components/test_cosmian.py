@@ -190,7 +190,7 @@ def test_while_it_is_down_calls_and_links_go_on(own_kms, serve):
 
 
 def test_a_restart_between_requests_goes_unnoticed(own_kms):
-    with closing(CosmianVault.from_file(own_kms.config)) as vault:
+    with closing(CosmianVault(kms_config.load(own_kms.config))) as vault:
         key = Secret(os.urandom(32))
         protected = vault.protect(key)
         own_kms.restart()
@@ -265,11 +265,11 @@ def test_being_refused_is_retryable_and_ends_with_the_right_certificate(
 
 
 def test_another_user_cannot_take_a_key_for_destroyed(own_kms):
-    with closing(CosmianVault.from_file(own_kms.config)) as vault:
+    with closing(CosmianVault(kms_config.load(own_kms.config))) as vault:
         handle, _ = vault.create_wrap_key("X25519")
     with (
         replaced_certificate(own_kms, "/CN=someone-else", "-CA", "ca.pem", "-CAkey", "ca.key"),
-        closing(CosmianVault.from_file(own_kms.config)) as vault,
+        closing(CosmianVault(kms_config.load(own_kms.config))) as vault,
         pytest.raises(VaultUnavailable),
     ):
         vault.destroy(handle)
@@ -311,7 +311,7 @@ def test_an_api_token_signs_in_and_can_be_replaced_while_serving(own_kms, serve,
 def test_a_scheme_that_it_cannot_hold_is_refused_at_configuration_time(kms, tmp_path):
     with Server.init(tmp_path, "https://localhost:8443", kms=kms.config) as server:
         before = handles(server)
-        with pytest.raises(ConfigError, match=r"cannot hold FrodoKEM.*embedded vault"):
+        with pytest.raises(ConfigError, match=r"cannot hold FrodoKEM.*another vault"):
             server.invite("alice", tmp_path / "invite", scheme="diverse")
         assert (handles(server), server.devices()) == (before, [])
     settings = tmp_path / "ska.toml"

@@ -43,8 +43,8 @@ def test_the_shipped_file_shows_every_setting_with_its_default():
     shown = tomllib.loads(
         text.replace("# token_file", "token_file").replace("# timeout", "timeout")
     )
-    assert shown.keys() == set(kms_config.KmsConfig.__struct_fields__)
-    defaults = kms_config.KmsConfig(url=shown["url"], token_file=ROOT)
+    assert shown.keys() == set(kms_config.CosmianConfig.__struct_fields__)
+    defaults = kms_config.CosmianConfig(url=shown["url"], token_file=ROOT)
     assert (shown["format"], shown["timeout"]) == (defaults.format, defaults.timeout)
 
 

@@ -16,6 +16,7 @@ from ska.protocol.crypto.secret import Secret
 from ska.protocol.scheme import SCHEMES
 from ska.protocol.shares import WrapKey
 from ska.server.throwaway import probe_context
+from ska.server.vault import kms_config
 from ska.server.vault.cosmian import CosmianVault
 from tests.harness import agree
 from tests.harness.commands import ska
@@ -45,7 +46,7 @@ def test_every_kem_wraps_a_share(oqs, prefix):
 @pytest.mark.parametrize("holder", ["cryptography", "cosmian"])
 def test_a_share_wrapped_by_liboqs_opens_elsewhere(request, monkeypatch, oqs, name, holder):
     if holder == "cosmian":
-        vault = CosmianVault.from_file(request.getfixturevalue("kms").config)
+        vault = CosmianVault(kms_config.load(request.getfixturevalue("kms").config))
         handle, public = vault.create_wrap_key(name)
     else:
         private, public = kem.BUILT_IN[name].generate(os.urandom)

@@ -79,7 +79,7 @@ def kms_file(lab):
     def read(data):
         snapshot.restore({"kms.toml": data})
         path = lab.scratch / "kms.toml"
-        named = load(path, kms_config.KmsConfig)
+        named = load(path, kms_config.CosmianConfig)
         # Without a CA of its own the system's are read, which is slow.
         paths = [each for each in astuple(named) if isinstance(each, Path)]
         if named.ca and all(each.parent == lab.scratch for each in paths):
@@ -100,7 +100,7 @@ def kms_file(lab):
 
 def kmip_answers(lab):
     _kms_files(lab)
-    keys = CosmianVault.from_file(lab.write("kms.toml", _KMS))
+    keys = CosmianVault(kms_config.load(lab.write("kms.toml", _KMS)))
     secret, answers = bytes(32), []
     lab.patch(kmip.Client, "_post", lambda *_: answers[0])
 

@@ -159,6 +159,14 @@ class Cosmian(Service):
         self.url = f"https://127.0.0.1:{self.port}"
         self.config = self.directory / "client.toml"
 
+    @contextlib.contextmanager
+    def away(self):
+        self.stop()
+        try:
+            yield
+        finally:
+            self.start()
+
     def spawn(self, **streams):
         place = ["--dir", self.directory, "--port", str(self.port)]
         return subprocess.Popen([ROOT / "kms-config/start.sh", *place, *self.options], **streams)

@@ -172,7 +172,7 @@ class Records:
             self.audit.add(now, "key erased", "", f"a wrap key for {row.kem}")
         else:
             self.storage_keys.rows.remove(row)
-            self.audit.add(now, "key erased", "", "a storage key; its backups no longer open")
+            self.audit.add(now, "key erased", "", "a storage key")
 
     def check_keys(self) -> None:
         for rows in self._key_tables():

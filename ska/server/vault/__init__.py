@@ -1,9 +1,10 @@
 """The holder of the server's private wrap keys and of its storage keys."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Protocol
 
-from ska.errors import Unavailable
+from ska.errors import ConfigError, Unavailable
 from ska.protocol.crypto.secret import Secret
 
 
@@ -13,6 +14,15 @@ class VaultUnavailable(Unavailable):
 
 class KeyLost(VaultUnavailable):
     """The vault lacks a key, or holds it damaged. Waiting does not mend that."""
+
+
+@contextmanager
+def outage() -> Iterator[None]:
+    """A credential that can no longer be read is an outage of the vault like any other."""
+    try:
+        yield
+    except ConfigError as error:
+        raise VaultUnavailable(str(error)) from None
 
 
 class Vault(Protocol):
@@ -33,6 +43,6 @@ class Vault(Protocol):
     def release(self, handle: str, protected: bytes) -> Secret: ...
 
     def destroy(self, handle: str) -> None:
-        """Erase a key for good. One that is already gone is no error."""
+        """Erase all that the vault holds of a key. One that is already gone is no error."""
 
     def close(self) -> None: ...

@@ -7,15 +7,13 @@ who lets the serving user decrypt with them and destroy them, and nothing else.
 import uuid
 from collections.abc import Sequence
 from contextlib import closing
-from pathlib import Path
-from typing import Self
 
 from ska.errors import ConfigError, Malformed
 from ska.protocol.crypto import kem
 from ska.protocol.crypto.secret import KEY_BYTES, Secret
-from ska.server.vault import kmip, kms_config
+from ska.server.vault import kmip
 from ska.server.vault.kmip import Node, Result, enum, field, operation, structure
-from ska.server.vault.kms_config import KmsConfig
+from ska.server.vault.kms_config import CosmianConfig
 
 _KEMS = {
     "ML-KEM-512": (enum("CryptographicAlgorithm", "MLKEM_512"),),
@@ -37,19 +35,15 @@ _GRANTED = "decrypt", "revoke", "destroy"
 
 
 class CosmianVault:
-    def __init__(self, settings: KmsConfig) -> None:
+    def __init__(self, settings: CosmianConfig) -> None:
         self._settings = settings
         self._client = kmip.Client(settings)
-
-    @classmethod
-    def from_file(cls, path: Path) -> Self:
-        return cls(kms_config.load(path))
 
     def check(self, kem_name: str) -> None:
         if kem_name not in _KEMS:
             raise ConfigError(
                 f"Cosmian KMS cannot hold {kem_name} keys; choose a scheme whose shares use only "
-                f"{', '.join(_KEMS)}, or a server with the embedded vault"
+                f"{', '.join(_KEMS)}, or another vault"
             )
         kem.find(kem_name)
 

@@ -5,70 +5,42 @@ Each entry is a key and its digest, in base64, so damage to one shows and harms 
 
 import hmac
 import json
-import os
 import secrets
 from base64 import b64decode, b64encode
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from ska.common import files
-from ska.errors import Malformed
-from ska.protocol import labels, shares
-from ska.protocol.crypto import kem
-from ska.protocol.crypto.secret import KEY_BYTES, Secret
+from ska.protocol import labels
+from ska.protocol.crypto.secret import Secret
 from ska.protocol.crypto.symmetric import DIGEST_BYTES, digest
 from ska.server.vault import KeyLost
+from ska.server.vault.local import LocalVault
 
 FILE = "vault.json"
 FORMAT = 2
 
 
-class EmbeddedVault:
+class EmbeddedVault(LocalVault):
     def __init__(self, directory: Path) -> None:
+        super().__init__()
         self._path = directory / FILE
-        self._openers: dict[str, tuple[bytes, kem.Decapsulate]] = {}
 
     def create(self) -> None:
         files.create(self._path, _encode({}))
 
-    def check(self, kem_name: str) -> None:
-        kem.find(kem_name)
-
-    def create_wrap_key(self, kem_name: str) -> tuple[str, bytes]:
-        private, public = kem.find(kem_name).generate(os.urandom)
-        return self._add(private), public
-
-    def unwrap(self, items: Sequence[tuple[str, str, bytes]]) -> tuple[list[Secret], Secret]:
-        entries = self._read()
-        opened = [self._opener(entries, handle, name)(data) for handle, name, data in items]
-        return opened, Secret(os.urandom(KEY_BYTES))
-
     def protect(self, storage_key: Secret) -> tuple[str, bytes]:
-        return self._add(storage_key), b""
-
-    def release(self, handle: str, protected: bytes) -> Secret:
-        return self._key(self._read(), handle)
+        handle = secrets.token_hex(8)
+        self._change({handle: _entry(handle, storage_key)})
+        return handle, b""
 
     def destroy(self, handle: str) -> None:
         self._change({handle: ""})
-        self._openers.pop(handle, None)
+        super().destroy(handle)
 
-    def close(self) -> None:
-        self._openers.clear()
-
-    def _opener(self, entries: Mapping[str, str], handle: str, kem_name: str) -> kem.Decapsulate:
-        entry, opener = self._openers.get(handle, (b"", None))
-        if not opener or not hmac.compare_digest(entry, entries.get(handle, "").encode()):
-            try:
-                opener = shares.opener(kem_name, self._key(entries, handle))
-            except Malformed:
-                # The fault is ours, so the device must not hear that its share is bad.
-                raise self._damaged() from None
-            self._openers[handle] = entries[handle].encode(), opener
-        return opener
-
-    def _key(self, entries: Mapping[str, str], handle: str) -> Secret:
+    def release(self, handle: str, protected: bytes) -> Secret:
+        entries = self._read()
         if handle not in entries:
             raise KeyLost(
                 f"{self._path} lacks a key that the store needs; "
@@ -82,11 +54,6 @@ class EmbeddedVault:
 
     def _damaged(self) -> KeyLost:
         return KeyLost(f"a key in {self._path} is damaged; restore the file from its backup")
-
-    def _add(self, key: Secret) -> str:
-        handle = secrets.token_hex(8)
-        self._change({handle: _entry(handle, key)})
-        return handle
 
     def _change(self, changes: Mapping[str, str]) -> None:
         """An empty entry removes its key."""
