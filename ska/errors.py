@@ -49,6 +49,10 @@ class Malformed(ProtocolError):
         super().__init__(message)
 
 
+class OtherLiboqs(Malformed):
+    """A key or ciphertext is not of the size that the installed liboqs gives its KEM."""
+
+
 class AuthenticationFailed(ProtocolError):
     """A MAC, seal or signature does not verify."""
 

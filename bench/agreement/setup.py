@@ -72,6 +72,7 @@ def check(args: argparse.Namespace) -> None:
         for name in {*scheme.shares, *scheme.kems}:
             try:
                 kem.find(name)
+                scheme.check_fit()
             except SkaError as error:
                 raise UsageError(f"cannot use the scheme {scheme.name}: {error}") from None
     if getattr(args, "ticket", None):

@@ -5,6 +5,7 @@ import json
 import os
 from pathlib import Path
 
+from ska import liboqs
 from ska.cli import options, output
 from ska.errors import ConfigError
 from ska.protocol import shares
@@ -22,9 +23,10 @@ def schemes(args: argparse.Namespace) -> None:
     path = Path(options.server_dir(args))
     named = args.dir or os.path.exists(path / config.FILE)
     known = config.load(path).schemes if named else SCHEMES
-    names, missing = list(kem.BUILT_IN), None
+    names, missing, version = list(kem.BUILT_IN), None, None
     try:
-        names += [name for name in oqs.names() if name not in kem.BUILT_IN]
+        names += oqs.names()
+        version = liboqs.load().oqs_version()
     except ConfigError as error:
         missing = str(error)
     rows = [_describe(scheme, names) for scheme in known.values()]
@@ -34,13 +36,13 @@ def schemes(args: argparse.Namespace) -> None:
         for each in map(kem.find, names)
     ]
     if args.json:
-        print(json.dumps({"schemes": rows, "kems": kems, "liboqs_missing": missing}))
+        found = {"liboqs": version, "liboqs_missing": missing}
+        print(json.dumps({"schemes": rows, "kems": kems} | found))
         return
     output.show_all(rows, as_json=False)
     print()
     output.show_all(kems, as_json=False)
-    if missing:
-        print(f"\nFor more KEMs: {missing}")
+    print(f"\nFor more KEMs: {missing}" if missing else f"\nThis machine has liboqs {version}.")
 
 
 def _describe(scheme: Scheme, installed: list[str]) -> dict[str, object]:

@@ -18,7 +18,15 @@ from ska.device.home.folder import Files, Home, links_change
 from ska.device.home.links import Links
 from ska.device.home.state import State
 from ska.device.transport import Transport
-from ska.errors import InputError, KeyUnavailable, ProtocolError, Refused, Unavailable
+from ska.errors import (
+    InputError,
+    KeyUnavailable,
+    OtherLiboqs,
+    ProtocolError,
+    Refused,
+    SkaError,
+    Unavailable,
+)
 from ska.protocol import labels, names, tree
 from ska.protocol.crypto.secret import Secret
 from ska.protocol.crypto.symmetric import combine
@@ -181,10 +189,13 @@ class Device:
             return keys
         with self._home.files() as files:
             view = self._view(files, peer)
-        if self._must_sync(view):
-            self._sync_first(peer)
+        problems = self._sync_first(peer) if self._must_sync(view) else []
         if keys := self._collect(peer, ids):
             return keys
+        for problem in problems:
+            # The sync has used the offer up, so a fetch would only say that there is none.
+            if isinstance(problem, OtherLiboqs):
+                raise problem
         from ska.device import linking
 
         caller = self._caller()
@@ -385,18 +396,20 @@ class Device:
         due = view.links.is_due(view.now, view.state.link_lifetime)
         return due and not self._has_given_up(peer, view)
 
-    def _sync_first(self, peer: str) -> None:
+    def _sync_first(self, peer: str) -> list[SkaError]:
         """A failure is saved for the status, and a refusal then stops the key itself."""
         from ska.device.syncing import Syncer
 
         caller = self._caller()
+        syncer = Syncer(caller, {})
         try:
             with caller.turn(min(self._timeout, _BRIEF_SECONDS)):
-                Syncer(caller, {}).run((peer,), self.rekey_every, may_rejoin=False)
+                syncer.run((peer,), self.rekey_every, may_rejoin=False)
         except LockHeld:
             self._gave_up[""] = caller.now()
         except (Unavailable, ProtocolError, Refused):
             pass
+        return syncer.problems
 
     def _collect(self, peer: str, ids: list[KeyId], *, may_sync: bool = False) -> list[SessionKey]:
         """Return none if a sync is due, or a link has yet to be fetched."""

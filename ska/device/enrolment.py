@@ -41,7 +41,7 @@ from ska.protocol.trust import Card, Claim, Key
 # After one of these, the server holds nothing of the request, and never will.
 _FINAL = (
     *(Reason.SPENT, Reason.EXPIRED, Reason.REVOKED, Reason.MALFORMED, Reason.TERMS),
-    *(Reason.NAME, Reason.USED_UP),
+    *(Reason.NAME, Reason.USED_UP, Reason.LIBOQS),
 )
 _NEXT = "next"
 """The folder of a home in which a replacement enrols, while the old device goes on working."""

@@ -44,6 +44,9 @@ _REFUSED = {
     Reason.UNRECOGNISED: "the key server does not recognise this device, as its store has lost "
     f"the record; {_REJOIN}",
     Reason.MALFORMED: "the key server could not use the request; update SKA on both ends",
+    Reason.LIBOQS: "the key server's liboqs disagrees with this device's on a KEM of its scheme, "
+    "as versions before and from 0.16 do on FrodoKEM; install the same version of liboqs on both "
+    "(`ska schemes` shows it)",
     Reason.UNKNOWN_PEER: "{peer} is unknown, revoked, not yet enrolled, or in no group that this "
     "device may link with; check the name against `ska devices` on the server",
     Reason.PEER_REVOKED: "{peer} was revoked; if it has enrolled again, " + _REPIN,

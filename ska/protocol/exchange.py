@@ -50,7 +50,7 @@ class Proposal(NamedTuple):
         scheme = terms.scheme
         publics = split(ephemeral, len(scheme.kems))
         for name, public in zip(scheme.kems, publics, strict=True):
-            sized(public, kem.find(name).public_bytes)
+            kem.check_size(name, public, kem.find(name).public_bytes)
         return cls(terms_digest, tuple(split(wrapped, len(scheme.shares))), tuple(publics))
 
     def vault_inputs(self, scheme: Scheme) -> list[tuple[str, bytes]]:

@@ -44,7 +44,7 @@ class Identity(NamedTuple):
         if (self.kems, self.signatures) != (scheme.kems, scheme.signatures):
             raise Malformed
         for name, key in zip(self.kems, self.kem_keys, strict=True):
-            sized(key, kem.find(name).public_bytes)
+            kem.check_size(name, key, kem.find(name).public_bytes)
 
     def verify(self, label: bytes, data: bytes) -> bytes:
         """Return the body of what `Signer.sign` made. Every signature must be good."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ska.errors import AuthenticationFailed, Malformed, Refused
 from ska.protocol import labels
+from ska.protocol.crypto import kem
 from ska.protocol.crypto.secret import KEY_BYTES, Random, Secret
 from ska.protocol.crypto.symmetric import DIGEST_BYTES, combine, derive
 from ska.protocol.encoding import join, number, read_number, sized, split
@@ -82,6 +83,12 @@ class Offer(NamedTuple):
         parties = self.issuer.encode(), self.collector.encode()
         prekey = [number(self.prekey)] if self.prekey else []
         return join(self.deployment, *parties, self.span.encode(), self.ciphertexts, *prekey)
+
+    def check_liboqs(self, kems: tuple[str, ...]) -> None:
+        """For the server, so that no key is issued on an offer that its collector cannot open."""
+        if not kem.BUILT_IN.keys() >= set(kems):
+            for name, each in zip(kems, split(self.ciphertexts, len(kems)), strict=True):
+                kem.check_size(name, each, kem.find(name).ciphertext_bytes)
 
     @classmethod
     def decode(cls, data: bytes) -> "Offer":

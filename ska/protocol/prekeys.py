@@ -9,7 +9,6 @@ from ska.errors import Malformed, Refused
 from ska.protocol import identity, labels
 from ska.protocol.crypto import kem
 from ska.protocol.crypto.secret import Random, Secret
-from ska.protocol.encoding import sized
 from ska.protocol.identity import Identity, Signed, Signer
 from ska.protocol.observer import NOBODY
 from ska.protocol.reasons import Reason
@@ -57,7 +56,7 @@ def verify(deployment: bytes, owner: Identity, signed: bytes) -> Prekey:
     if prekey[:2] != (deployment, owner.fingerprint) or len(prekey.keys) != len(owner.kems):
         raise Malformed
     for name, key in zip(owner.kems, prekey.keys, strict=True):
-        sized(key, kem.find(name).public_bytes)
+        kem.check_size(name, key, kem.find(name).public_bytes)
     return prekey
 
 

@@ -13,6 +13,7 @@ class Reason(StrEnum):
     STALE = "stale"
     AHEAD = "ahead"
     MALFORMED = "malformed"
+    LIBOQS = "liboqs"
     TERMS = "terms"
     UNKNOWN_PEER = "unknown peer"
     UNKNOWN_LINK = "unknown link"

@@ -58,6 +58,11 @@ class Scheme(NamedTuple):
             return self
         raise ConfigError(f"scheme {self.name} {problem}")
 
+    def check_fit(self) -> None:
+        """Check that a new device may have it. Wrap keys and prekeys are both long-lived."""
+        for problem in filter(None, map(kem.why_unfit, self.shares + self.kems)):
+            raise ConfigError(f"the scheme {self.name} takes no new device, as {problem} instead")
+
     def encode(self) -> bytes:
         return join(self.name.encode(), *map(texts, self[1:]))
 

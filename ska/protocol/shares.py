@@ -50,7 +50,7 @@ def wrap(key: WrapKey, share: Secret, terms_digest: bytes, position: int) -> byt
 
 
 def vault_input(name: str, wrapped: bytes) -> bytes:
-    sized(wrapped, wrapped_bytes(name))
+    kem.check_size(name, wrapped, wrapped_bytes(name))
     return wrapped if name == kem.X25519 else wrapped[: kem.find(name).ciphertext_bytes]
 
 

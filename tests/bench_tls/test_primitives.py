@@ -52,8 +52,6 @@ def test_without_liboqs_the_rest_runs_and_says_what_is_missing(tmp_path):
         text=True,
         check=True,
     )
-    if "liboqs" in json.loads(done.stdout)["machine"]["versions"]:
-        pytest.skip("liboqs is installed system-wide, so it cannot be hidden")
     assert "Not measured: Falcon" in done.stderr
     assert len(json.loads(done.stdout)["results"]) == 3
 

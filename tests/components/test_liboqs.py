@@ -1,8 +1,9 @@
-import ctypes.util
 import json
 import os
+import subprocess
 import sys
 from contextlib import closing
+from pathlib import Path
 
 import httpx
 import pytest
@@ -13,15 +14,15 @@ from ska.protocol import envelope, exchange, shares
 from ska.protocol.crypto import kem
 from ska.protocol.crypto import oqs as adapter
 from ska.protocol.crypto.secret import Secret
-from ska.protocol.scheme import SCHEMES
+from ska.protocol.scheme import SCHEMES, Scheme
 from ska.protocol.shares import WrapKey
 from ska.server.throwaway import probe_context
 from ska.server.vault import kms_config
 from ska.server.vault.cosmian import CosmianVault
 from tests.harness import agree
-from tests.harness.commands import ska
+from tests.harness.commands import refused, ska, ska_json
 
-FAMILIES = ("ML-KEM", "Kyber", "FrodoKEM", "Classic-McEliece", "BIKE", "HQC", "sntrup761")
+FAMILIES = ("ML-KEM", "Kyber", "FrodoKEM", "Classic-McEliece", "HQC", "sntrup761")
 TERMS = bytes(32)
 
 
@@ -124,8 +125,6 @@ def test_schemes_lists_sizes_and_nothing_that_liboqs_prints(oqs, tmp_path):
 
 @pytest.mark.parametrize("library", [None, b"not a library"])
 def test_without_the_library_nothing_is_cloned_and_the_message_says_how(tmp_path, library):
-    if ctypes.util.find_library("oqs"):
-        pytest.skip("liboqs is installed system-wide, so it cannot be hidden")
     if library:
         (tmp_path / "lib").mkdir()
         (tmp_path / "lib/liboqs.so").write_bytes(library)
@@ -136,12 +135,117 @@ def test_without_the_library_nothing_is_cloned_and_the_message_says_how(tmp_path
     env["PATH"] = f"{tmp_path}:{env['PATH']}"
     assert ska("init", "--url", "https://localhost:8443", env=env).returncode == 0
 
-    refused = ska("invite", "a", "--scheme", "diverse", "-o", tmp_path / "invite", env=env)
-    assert (refused.returncode, refused.stdout, refused.stderr.count("\n")) == (1, "", 1)
-    assert "Install liboqs 0.16" in refused.stderr
+    failed = ska("invite", "a", "--scheme", "diverse", "-o", tmp_path / "invite", env=env)
+    assert (failed.returncode, failed.stdout, failed.stderr.count("\n")) == (1, "", 1)
+    assert "Install liboqs 0.16" in failed.stderr
     listed = json.loads(ska("schemes", "--json", env=env).stdout)
     assert [row["scheme"] for row in listed["schemes"] if not row["available"]] == ["diverse"]
     assert not (tmp_path / "cloned").exists()
+
+
+# The installed library, with another version and 48 bytes of salt in FrodoKEM-976's ciphertexts.
+OTHER = """
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <string.h>
+#include <oqs/oqs.h>
+
+const char *OQS_version(void) { return "9.9.9"; }
+
+OQS_KEM *OQS_KEM_new(const char *name) {
+    OQS_KEM *(*real)(const char *) = dlsym(RTLD_NEXT, "OQS_KEM_new");
+    OQS_KEM *kem = real(name);
+    if (kem && strstr(name, "FrodoKEM-976")) kem->length_ciphertext += 48;
+    return kem;
+}
+"""
+
+
+@pytest.fixture
+def other(oqs, tmp_path):
+    """The environment of a machine with that library."""
+    real, prefix = Path(oqs.native()._name).parent, tmp_path / "other [1]"
+    (prefix / "lib").mkdir(parents=True)
+    options = [
+        f"-I{real.parent}/include",
+        f"-L{real}",
+        f"-Wl,-rpath,{real},--no-as-needed",
+        "-loqs",
+    ]
+    output = ["-o", prefix / "lib/liboqs.so.99", "-Wl,-soname,liboqs.so.99"]
+    command = ["cc", "-shared", "-fPIC", "-xc", "-", *options, *output]
+    subprocess.run(command, input=OTHER, text=True, check=True)
+    return {"OQS_INSTALL_PATH": str(prefix)}
+
+
+def test_the_named_library_wins_over_the_systems(oqs, other, tmp_path):
+    system = dict.fromkeys(
+        ("LD_LIBRARY_PATH", "LIBRARY_PATH"), str(Path(oqs.native()._name).parent)
+    )
+
+    def loaded(prefix):
+        env = system | {"OQS_INSTALL_PATH": prefix, "HOME": str(tmp_path)}
+        listed = ska_json("schemes", env=env, cwd=tmp_path)
+        return listed["liboqs"] or listed["liboqs_missing"]
+
+    assert loaded("") == oqs.oqs_version()
+    assert loaded(other["OQS_INSTALL_PATH"]) == loaded("~/other [1]/") == "9.9.9"
+    assert "not found under /nowhere, which OQS_INSTALL_PATH names" in loaded("/nowhere")
+
+
+def test_versions_that_disagree_are_named_and_cost_no_invite(serve, other):
+    own = (
+        'shares = ["ML-KEM-768", "X25519"], kems = ["FrodoKEM-976-AES"], signatures = ["ML-DSA-65"]'
+    )
+    site = serve(tables=f"[schemes]\nown = {{{own}}}\n")
+
+    def fails(*words):
+        line = refused(*words, env=other)
+        assert ("same version of liboqs" in line, "update SKA" in line) == (True, False), line
+        assert "FrodoKEM" in line
+
+    # The server meets the misfit in a share, and the device in the grant.
+    for name, scheme in (("alice", "diverse"), ("bob", "own")):
+        enrol = "enroll", site.invite(name, scheme=scheme), "--home", site.scratch / name
+        fails(*enrol)
+        ska_json(*enrol)
+    assert f"this is liboqs {liboqs.load().oqs_version()}" in site.nodes[0].log.read_text()
+    alice, bob = (site.open(site.scratch / name) for name in ("alice", "bob"))
+    fails("session", "--home", bob.home, "--peer", "alice", "--id", alice.session("bob").id)
+    fails("session", "--home", bob.home, "--peer", "alice")
+    for device in (alice, bob):
+        fails("rekey", "--home", device.home)
+        device.rekey()
+    agree(alice, bob)
+    agree(bob, alice)
+
+
+@pytest.mark.parametrize("unfit", ["BIKE-L3", "eFrodoKEM-976-AES"])
+def test_an_unfit_kem_is_refused_in_either_column(unfit):
+    hybrid = SCHEMES["hybrid"]
+    for scheme in (hybrid._replace(shares=("X25519", unfit)), hybrid._replace(kems=(unfit,))):
+        with pytest.raises(ConfigError, match=f"takes no new device, as {unfit}"):
+            scheme.check_fit()
+
+
+def test_a_scheme_with_bike_keeps_its_devices_and_takes_no_more(oqs, deploy, monkeypatch):
+    own = 'shares = ["BIKE-L1", "X25519"], kems = ["BIKE-L1"], signatures = ["ML-DSA-65"]'
+    site = deploy(tables=f"[schemes]\nold = {{{own}}}\n")
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(Scheme, "check_fit", lambda _: None)
+        alice, invite = site.enrol("alice", scheme="old"), site.invite(scheme="old")
+    alice.rekey()
+    agree(alice, site.use(invite))
+    for words in (
+        ("invite", "carol", "--scheme", "old"),
+        ("invite", "alice", "--replace"),
+        ("token", "shop-", "--uses", "2", "--scheme", "old"),
+    ):
+        assert "BIKE-L1 is not proven" in refused(*words, "--dir", site.path, "-o", site.file())
+    listed = ska_json("schemes", "--dir", site.path)
+    assert [row["scheme"] for row in listed["schemes"] if not row["available"]] == ["old"]
+    assert not any("BIKE" in row["kem"] for row in listed["kems"])
+    site.invite("alice", scheme="hybrid", replace=True)
 
 
 def test_without_the_package_the_message_names_the_extra(monkeypatch):

@@ -11,6 +11,10 @@ from ska.protocol.crypto.secret import Random, Secret
 from ska.protocol.encoding import sized
 
 X25519 = "X25519"
+_UNFIT = {
+    "eFrodoKEM-": "is made for keys that are used only a few times; use FrodoKEM",
+    "BIKE-": "is not proven safe against chosen ciphertexts; use ML-KEM or Classic McEliece",
+}
 
 Decapsulate = Callable[[bytes], Secret]
 
@@ -98,6 +102,22 @@ _BUILT_IN: tuple[Kem, ...] = (
     _X25519(),
 )
 BUILT_IN = {kem.name: kem for kem in _BUILT_IN}
+
+
+def why_unfit(name: str) -> str | None:
+    """Say why a KEM is unsafe with a long-lived key. Only devices that have it may keep it."""
+    return next(
+        (f"{name} {why}" for family, why in _UNFIT.items() if name.startswith(family)), None
+    )
+
+
+def check_size(name: str, data: bytes, expected: int) -> bytes:
+    """`sized`, for another party's key or ciphertext, with the likely cause of a misfit."""
+    if name in BUILT_IN or len(data) == expected:
+        return sized(data, expected)
+    from ska.protocol.crypto import oqs
+
+    raise oqs.disagreement(name, len(data), expected)
 
 
 @cache

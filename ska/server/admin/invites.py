@@ -44,6 +44,7 @@ def prepare(directory: Directory, actor: Actor, request: admin.Prepare) -> Prepa
         if not order.scheme and len(earlier) > 1:
             raise InputError("those devices differ in scheme; name one, or replace them apart")
         scheme = config.scheme(order.scheme or next(iter(earlier), None))
+        scheme.check_fit()
         verdicts = [
             _judge_file(records, row, scheme, *each[1:], now)
             for (row, _), each in zip(planned, request.wanted, strict=True)

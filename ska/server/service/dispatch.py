@@ -303,6 +303,6 @@ def _reason(error: Exception) -> Reason:
     if isinstance(error, Refused):
         return error.reason
     if isinstance(error, Malformed | AuthenticationFailed):
-        return Reason.MALFORMED
+        return granting.reason_for(error)
     log(str(error), logging.ERROR)
     return Reason.DAMAGED if isinstance(error, DamagedRecord) else Reason.VAULT

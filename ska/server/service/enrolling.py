@@ -49,8 +49,8 @@ class Enrolment:
                 if not (chosen := read_name(name)).startswith(self._terms.name) or chosen == SERVER:
                     raise Malformed
                 self._terms = invite.terms_from_token(self._terms, chosen, self._fingerprint)
-        except Malformed:
-            raise Refused(Reason.MALFORMED) from None
+        except Malformed as error:
+            raise Refused(granting.reason_for(error)) from None
         self.name = self._terms.name
 
     def reply(self, granter: Granter, meta: MetaRow) -> bytes:

@@ -1,10 +1,12 @@
 """The server's half of the exchange, for enrolment and rekey: steps E2 and E3."""
 
+import logging
 import os
 import threading
 from contextlib import nullcontext
 
-from ska.errors import Malformed, Refused
+from ska.common.logs import log
+from ska.errors import AuthenticationFailed, Malformed, OtherLiboqs, Refused
 from ska.protocol import envelope, exchange, labels
 from ska.protocol import observer as stages
 from ska.protocol.chain import Chain
@@ -35,8 +37,8 @@ class Granter:
         """Answer an authentic proposal. This may be slow, so it runs outside any transaction."""
         try:
             return self._grant(terms, fingerprint, prior, encoded, counter)
-        except Malformed:
-            raise Refused(Reason.MALFORMED) from None
+        except Malformed as error:
+            raise Refused(reason_for(error)) from None
 
     def _grant(
         self, terms: Terms, fingerprint: bytes, prior: Secret, encoded: bytes, counter: int
@@ -57,6 +59,14 @@ class Granter:
             return exchange.create_grant(
                 scheme, proposal, combined, derived, root, span, counter, os.urandom
             )
+
+
+def reason_for(error: Malformed | AuthenticationFailed) -> Reason:
+    """What an authentic request that cannot be used is told."""
+    if isinstance(error, OtherLiboqs):
+        log(str(error), logging.ERROR)
+        return Reason.LIBOQS
+    return Reason.MALFORMED
 
 
 def papers(directory: Directory, device: DeviceRow, chain: Chain) -> Papers:

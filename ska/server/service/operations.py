@@ -131,6 +131,7 @@ class Operations:
         if offer.prekey != peer.prekey:
             raise Refused(Reason.PREKEY)
         offer.span.check(self._now, lifetime)
+        offer.check_liboqs(peer.read_terms().scheme.kems)
         offers, others = stored.count_offers(caller.id, peer.id, self._now)
         most = self._config.max_links
         if others >= most or offers - (call.replaces is not None) >= _OFFERS_PER_PEER * most:

@@ -58,8 +58,8 @@ class Rejoiner:
             current = terms._replace(wrap_key_ids=tuple(key.id for key in wrap_keys))
             try:
                 self._keep(granter, current, device if device and device.keyed else None, number)
-            except (Malformed, AuthenticationFailed):
-                raise Refused(Reason.MALFORMED) from None
+            except (Malformed, AuthenticationFailed) as error:
+                raise Refused(granting.reason_for(error)) from None
         raise Refused(Reason.WAITING)
 
     def _keep(self, granter: Granter, terms: Terms, stored: DeviceRow | None, number: int) -> None:
