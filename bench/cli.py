@@ -1,6 +1,7 @@
 """The `bench` command. It imports only what the subcommand needs."""
 
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 
@@ -20,6 +21,7 @@ TOOLS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    os.environ["no_proxy"] = "*"  # A proxy would be measured along with the server.
     return exit_status(lambda: _dispatch(list(sys.argv[1:] if argv is None else argv)))
 
 

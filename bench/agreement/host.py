@@ -55,12 +55,11 @@ class Host:
         if vault == "cosmian" and not self._kms:
             raise BenchError("it has no KMS. Start it with --kms FILE.")
         kms, folder = self._kms if vault == "cosmian" else None, self._scratch / "server"
-        # The second URL is for the health check, should the first lead through NAT or a tap.
+        # For the health check, should `url` lead through NAT or a tap.
         inside = f"https://{self._listen}".replace("//0.0.0.0:", "//127.0.0.1:")
-        urls = [url] if _host_of(url) == _host_of(inside) else [url, inside]
         authority = self._scratch / "authority.key"
         Server.init(
-            folder, urls, profile=profile, allow_classic=True, kms=kms, authority=authority
+            folder, url, profile=profile, allow_classic=True, kms=kms, authority=authority
         ).close()
         changes: dict[str, Any] = {"listen": str(self._listen), "schemes": schemes}
         if argon2:
@@ -120,10 +119,6 @@ class Host:
 
 def digest(key: bytes) -> str:
     return hashlib.sha256(key).hexdigest()
-
-
-def _host_of(url: str) -> str:
-    return url.rpartition(":")[0]
 
 
 def _edit(file: Path, changes: dict[str, Any]) -> None:

@@ -60,11 +60,11 @@ class Servers:
             outside = self._public._replace(port=self._public.port + 1)
             listen = outside._replace(host=self._host)
         inside = listen._replace(host=_LOOPBACKS.get(listen.host, listen.host))
-        urls = list(dict.fromkeys(f"https://{address}" for address in (outside, inside)))
-        server = Server.init(scratch / "server", urls, authority=scratch / "authority.key")
+        url = f"https://{outside}"
+        server = Server.init(scratch / "server", url, authority=scratch / "authority.key")
         self._stack.enter_context(server)
         flags = "--workers", "1", "--listen", str(listen)
-        self._stack.enter_context(ServerProcess(server.path, urls[-1], *flags))
+        self._stack.enter_context(ServerProcess(server.path, f"https://{inside}", *flags))
         for name in CLIENT, SERVER:
             server.invite(name, scratch / f"{name}.invite")
         self._home = scratch / SERVER

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import time
 from base64 import b64encode
 from collections.abc import Callable
@@ -24,6 +25,7 @@ def demo(args: argparse.Namespace) -> None:
         if not args.json:
             print(text, flush=True)
 
+    os.environ["no_proxy"] = "*"  # No proxy could reach this server.
     with throwaway(allow_classic=True) as (server, scratch):
         url = server.config.urls[0]
         say(f"1. A key server is listening on {url}, behind mutual TLS 1.3.")

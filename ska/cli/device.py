@@ -14,7 +14,18 @@ def _common(parser: argparse.ArgumentParser) -> None:
     options.add_json(parser)
 
 
-status_options = sync_options = rekey_options = _common
+status_options = rekey_options = _common
+
+
+def sync_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--url", help="where the server is now, if it has moved")
+    parser.add_argument(
+        "--proxy-ca",
+        metavar="FILE",
+        type=options.path,
+        help="with --url: the CA of a proxy there, if it is not one of the system's",
+    )
+    _common(parser)
 
 
 def enroll_options(parser: argparse.ArgumentParser) -> None:
@@ -29,14 +40,21 @@ def enroll_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--wait", action="store_true", help="wait up to two minutes for a server that is starting"
     )
-    _common(parser)
+    sync_options(parser)
 
 
 def enroll(args: argparse.Namespace) -> None:
     if args.invite == options.STREAM and sys.stdin is None:
         raise InputError("standard input is closed; pipe the invite in, or give its file")
     source = sys.stdin.buffer if args.invite == options.STREAM else args.invite
-    with Device.enroll(source, options.home(args), name=args.name, wait=120 * args.wait) as device:
+    with Device.enroll(
+        source,
+        options.home(args),
+        name=args.name,
+        wait=120 * args.wait,
+        url=args.url,
+        proxy_ca=args.proxy_ca,
+    ) as device:
         _show_keys(device, args.json, {"changed": device.is_new} if args.json else {})
         if not device.is_new:
             output.advise(args.json, "It was enrolled already. Nothing changed.")
@@ -50,7 +68,7 @@ def rekey(args: argparse.Namespace) -> None:
 
 def sync(args: argparse.Namespace) -> None:
     with Device.open(options.home(args)) as device:
-        problems = device.sync().problems
+        problems = device.sync(url=args.url, proxy_ca=args.proxy_ca).problems
         for peer in device.in_use():
             try:
                 device.renew(peer)

@@ -14,7 +14,14 @@ def init_options(parser: argparse.ArgumentParser) -> None:
         action="append",
         required=True,
         metavar="https://HOST:PORT",
-        help="where devices reach the server; repeat it for each node",
+        help="where devices reach the server; repeat it for each node; http:// means no TLS",
+    )
+    parser.add_argument("--listen", metavar="HOST:PORT", help="where to listen, if not at the URL")
+    parser.add_argument(
+        "--proxy-ca",
+        metavar="FILE",
+        type=options.path,
+        help="a proxy ends TLS at the URL: the file of its CA, or system for the usual ones",
     )
     parser.add_argument(
         "--profile",
@@ -47,6 +54,8 @@ def init(args: argparse.Namespace) -> None:
     with Server.init(
         options.server_dir(args),
         args.url,
+        listen=args.listen,
+        proxy_ca=args.proxy_ca,
         profile=args.profile,
         allow_classic=args.allow_classic,
         kms=args.kms,

@@ -8,7 +8,7 @@ import ssl
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Self
+from typing import NamedTuple, Self, TypeVar
 
 from aiohttp import web
 from aiohttp.http_exceptions import LineTooLong
@@ -17,6 +17,7 @@ from ska.common import handshakes
 from ska.common.logs import log
 from ska.errors import SkaError
 
+T = TypeVar("T")
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 Chooser = Callable[[bytes], ssl.SSLContext | None]
 """Picks TLS settings by a client's first bytes, or returns None to be shown more."""
@@ -34,11 +35,22 @@ _ACCEPT_PAUSE_SECONDS = 0.1
 _LOG_PAUSE_SECONDS = 1
 
 
+class Arrival(NamedTuple):
+    client: str
+    is_plain: bool
+    """Whether to serve it with no TLS."""
+
+
+class Unwelcome(ConnectionError):
+    """A connection's first bytes are wrong, as the message says."""
+
+
 class Listener:
     """An asynchronous context that serves a listening socket, and closes it.
 
     Past `limit`, the address that holds most connections loses its oldest, so no crowd from one
-    address shuts out another. `idle` bounds the wait for each request's head.
+    address shuts out another. `idle` bounds the wait for each request's head. `meet` may
+    read what comes before TLS, given the socket and the address that it came from.
     """
 
     def __init__(
@@ -50,10 +62,12 @@ class Listener:
         limit: int,
         idle: float,
         grace: float,
+        meet: Callable[[socket.socket, str], Awaitable[Arrival]] | None = None,
     ) -> None:
         self.troubles: Counter[str] = Counter()
         """How often each of the three above has happened."""
         self._socket, self._handler, self._tls = sock, handler, tls
+        self._meet = meet
         self._limit, self._idle, self._grace = limit, idle, grace
         self._loop = asyncio.get_running_loop()
         self._http = web.Server(self._handle, handler_cancellation=True)
@@ -148,9 +162,17 @@ class Listener:
             del self._by_client[client]
 
     async def _greet(self, sock: socket.socket, connection: "_Connection") -> None:
-        timeout = _HANDSHAKE_SECONDS if self._tls else None
         try:
-            tls = await self._choose(sock, self._tls) if callable(self._tls) else self._tls
+            tls = self._tls
+            if self._meet:
+                arrival = await self._meet(sock, connection.client)
+                tls = None if arrival.is_plain else tls
+                if arrival.client != connection.client:
+                    self.forget(connection)
+                    connection.client = arrival.client
+                    self.count_in(connection)
+            tls = await peek(sock, tls) if callable(tls) else tls
+            timeout = _HANDSHAKE_SECONDS if tls else None
             handshakes.accepted.set(sock)
             await self._loop.connect_accepted_socket(
                 lambda: connection, sock, ssl=tls, ssl_handshake_timeout=timeout
@@ -159,28 +181,6 @@ class Listener:
             self.forget(connection)
             sock.close()
             self.note(FAILED_HANDSHAKE, connection.client, _explain(error))
-
-    async def _choose(self, sock: socket.socket, choose: Chooser) -> ssl.SSLContext:
-        opening, ready, number = b"", asyncio.Event(), sock.fileno()
-        async with asyncio.timeout(_HANDSHAKE_SECONDS):
-            while not (tls := choose(opening)):
-                # The bytes stay unread, so the socket must not count as ready for them again.
-                sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, len(opening) + 1)
-                self._loop.add_reader(number, ready.set)
-                try:
-                    await ready.wait()
-                finally:
-                    self._loop.remove_reader(number)
-                    ready.clear()
-                before, opening = (
-                    opening,
-                    sock.recv(_OPENING_BYTES, socket.MSG_PEEK | socket.MSG_DONTWAIT),
-                )
-                if opening == before:
-                    raise ConnectionResetError
-        if opening:
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
-        return tls
 
     def _drop(self, connection: "_Connection") -> None:
         self.forget(connection)
@@ -240,6 +240,34 @@ class _Connection(web.RequestHandler):
         return response
 
 
+async def peek(sock: socket.socket, judge: Callable[[bytes], T | None]) -> T:
+    """Show `judge` ever more of the bytes that wait, until it returns something. They stay."""
+    opening, ready, number = b"", asyncio.Event(), sock.fileno()
+    loop = asyncio.get_running_loop()
+    async with asyncio.timeout(_HANDSHAKE_SECONDS):
+        while (verdict := judge(opening)) is None:
+            # The bytes stay unread, so the socket must not count as ready for them again.
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, len(opening) + 1)
+            loop.add_reader(number, ready.set)
+            try:
+                await ready.wait()
+            finally:
+                loop.remove_reader(number)
+                ready.clear()
+            before = opening
+            opening = sock.recv(_OPENING_BYTES, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+            if opening == before:
+                raise ConnectionResetError
+    if opening:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
+    return verdict
+
+
+def client_of(request: web.BaseRequest) -> str:
+    assert isinstance(request.protocol, _Connection)  # noqa: S101
+    return request.protocol.client
+
+
 @contextmanager
 def set_aside(request: web.BaseRequest) -> Iterator[None]:
     """Leave a connection out of the limit while it waits, for a caller that has its own limit."""
@@ -266,6 +294,8 @@ def server_context(ca: str, credential: str | os.PathLike[str]) -> ssl.SSLContex
 
 def _explain(error: OSError) -> str:
     """The words are OpenSSL's or ours, never the client's."""
+    if isinstance(error, Unwelcome):
+        return str(error)
     if isinstance(error, ssl.SSLCertVerificationError):
         return error.verify_message
     if isinstance(error, ssl.SSLError):

@@ -7,17 +7,22 @@ from datetime import UTC, datetime
 from cryptography import x509
 from cryptography.exceptions import InternalError, InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec, rsa
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from ska.common.files import StrPath
+from ska.errors import ConfigError
 from ska.protocol.crypto.secret import Secret
+from ska.protocol.route import SYSTEM_CAS
 
-Key = ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
+Key = ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey | ed25519.Ed25519PrivateKey
 
 # A wrong clock must not lock a device out. RFC 5280 reserves this end date for "no expiry".
 _NOT_BEFORE = datetime(1970, 1, 1, tzinfo=UTC)
 _NOT_AFTER = datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC)
 _DAMAGE = InternalError, InvalidSignature, UnsupportedAlgorithm, x509.InvalidVersion, TypeError
+# Each invite and each home carries them.
+_MAX_PROXY_CA_BYTES = 64 * 1024
 
 
 class CertificateAuthority:
@@ -29,8 +34,13 @@ class CertificateAuthority:
     def create(cls, name: str, *, use_rsa: bool = False) -> "CertificateAuthority":
         """Make a CA on P-256 or RSA-2048. What it issues has the same kind of key."""
         key = _new_key(use_rsa)
-        builder = _draft(name, key, _subject(name), key, is_ca=True)
-        return cls(key, builder.sign(key, hashes.SHA256()))
+        return cls(key, _sign(_draft(name, key, _subject(name), key, is_ca=True), key))
+
+    @classmethod
+    def derive(cls, name: str, seed: Secret) -> "CertificateAuthority":
+        """Make a CA on Ed25519, whose certificate is the same bytes wherever it is made."""
+        key = ed25519.Ed25519PrivateKey.from_private_bytes(seed.reveal())
+        return cls(key, _sign(_draft(name, key, _subject(name), key, is_ca=True, serial=1), key))
 
     @classmethod
     def load(cls, key: Secret, certificate: bytes) -> "CertificateAuthority":
@@ -67,13 +77,54 @@ class CertificateAuthority:
         if hosts:
             names = x509.SubjectAlternativeName(map(_host, hosts))
             builder = builder.add_extension(names, critical=False)
-        certificate = builder.sign(self._key, hashes.SHA256())
+        certificate = _sign(builder, self._key)
         return _private_pem(key), certificate.public_bytes(serialization.Encoding.PEM)
+
+    def endorse(self, successor: "CertificateAuthority") -> bytes:
+        """Return a certificate that leads from `successor` to this CA, in PEM.
+
+        They must have the same name, as a CA here may have no other below it.
+        """
+        draft = _draft(self.name, successor._key, self._certificate.subject, self._key, is_ca=True)
+        return _sign(draft, self._key).public_bytes(serialization.Encoding.PEM)
 
     def credential(self, name: str, hosts: Sequence[str] = ()) -> Secret:
         """`issue`, with key and certificate in one PEM file."""
         key, certificate = self.issue(name, hosts)
         return Secret(key.reveal() + certificate)
+
+
+def read_proxy_ca(path: StrPath) -> bytes:
+    """Return a route's `proxy_ca`. Only certificates are kept, as the file may hold a key too."""
+    if str(path) == SYSTEM_CAS.decode():
+        return SYSTEM_CAS
+    try:
+        with open(path, "rb") as file:
+            data = file.read(16 * _MAX_PROXY_CA_BYTES)
+        # Without its zero bytes, UTF-16 is ASCII.
+        if b"-----BEGIN" in (text := data.replace(b"\0", b"")):
+            found = x509.load_pem_x509_certificates(text)
+        else:
+            found = [x509.load_der_x509_certificate(data)]
+    except OSError as error:
+        raise ConfigError(
+            f"cannot read the proxy's CA {path}: {error.strerror}; name its file, or system"
+        ) from None
+    except (ValueError, *_DAMAGE):
+        raise ConfigError(
+            f"{path} holds no certificate; give the proxy's CA in PEM or DER"
+        ) from None
+    pem = b"".join(each.public_bytes(serialization.Encoding.PEM) for each in found)
+    if len(pem) > _MAX_PROXY_CA_BYTES:
+        raise ConfigError(
+            f"{path} holds over {_MAX_PROXY_CA_BYTES >> 10} KiB of certificates; "
+            "give only the proxy's CA, or system"
+        )
+    return pem
+
+
+def _sign(draft: x509.CertificateBuilder, key: Key) -> x509.Certificate:
+    return draft.sign(key, None if isinstance(key, ed25519.Ed25519PrivateKey) else hashes.SHA256())
 
 
 def _new_key(use_rsa: bool) -> Key:
@@ -99,7 +150,7 @@ def _host(host: str) -> x509.GeneralName:
 
 
 def _draft(
-    name: str, key: Key, issuer: x509.Name, issuer_key: Key, *, is_ca: bool
+    name: str, key: Key, issuer: x509.Name, issuer_key: Key, *, is_ca: bool, serial: int = 0
 ) -> x509.CertificateBuilder:
     usage = x509.KeyUsage(
         digital_signature=not is_ca,
@@ -119,7 +170,7 @@ def _draft(
         .subject_name(_subject(name))
         .issuer_name(issuer)
         .public_key(key.public_key())
-        .serial_number(x509.random_serial_number())
+        .serial_number(serial or x509.random_serial_number())
         .not_valid_before(_NOT_BEFORE)
         .not_valid_after(_NOT_AFTER)
         .add_extension(x509.BasicConstraints(is_ca, 0 if is_ca else None), critical=True)

@@ -40,6 +40,7 @@ from ska.protocol.tree import Link, SessionKey
 if TYPE_CHECKING:
     from ska.device.calls import Caller
     from ska.device.claiming import Outcome
+    from ska.device.courier import Courier, Detour
     from ska.device.status import Peer, Status
     from ska.protocol.claims import Claim
 
@@ -85,8 +86,7 @@ class Device:
         self._observer = observer
         self._timeout = timeout
         self._callers: dict[int, Caller] = {}
-        self._watchers: dict[int, Transport] = {}
-        self._watched_by: object = None
+        self._watchers: dict[int, Courier] = {}
         self._gave_up: dict[str, Moment] = {}
 
     @classmethod
@@ -113,6 +113,8 @@ class Device:
         *,
         name: str | None = None,
         wait: float = 0,
+        url: str | None = None,
+        proxy_ca: StrPath | None = None,
         timeout: float = DEFAULT_TIMEOUT,
         observer: Observer = NOBODY,
         clock: Clock = SYSTEM,
@@ -121,11 +123,12 @@ class Device:
         """Enrol with an invite or a token. It is always safe to call again with the same one.
 
         `name` is for a token. For `wait` seconds, a server that does not answer is tried again.
+        `url` and `proxy_ca` are as in `sync`.
         """
         from ska.device import enrolment, invites
 
         opened = Home(home, clock, timeout)
-        way = enrolment.Way(observer, timeout, wait, transport)
+        way = enrolment.Way(observer, timeout, wait, transport, _detour(url, proxy_ca))
         is_new = enrolment.enrol(invites.read(invite_path), name, opened, way)
         device = cls(opened, observer, timeout, transport)
         device.is_new = is_new
@@ -241,16 +244,23 @@ class Device:
 
         return status.in_use(self._home)
 
-    def sync(self, outputs: Mapping[str, Sequence[Output]] | None = None) -> Synced:
+    def sync(
+        self,
+        outputs: Mapping[str, Sequence[Output]] | None = None,
+        *,
+        url: str | None = None,
+        proxy_ca: StrPath | None = None,
+    ) -> Synced:
         """Reconcile with the server now, rekey if that is due, and ask to rejoin if need be.
 
         `outputs` reports, by peer, the health of those that have changed since the last report.
+        `url` is for a server that has moved, and `proxy_ca` the file of the CA of a proxy there.
         """
         from ska.device.syncing import Syncer
 
         caller = self._caller()
         syncer = Syncer(caller, outputs or {})
-        with caller.turn(self._timeout):
+        with caller.turn(self._timeout, detour=_detour(url, proxy_ca)):
             syncer.run((), self.rekey_every, may_rejoin=True)
         self._gave_up.clear()
         return Synced(sorted(syncer.stated), list(dict.fromkeys(map(str, syncer.problems))))
@@ -273,24 +283,13 @@ class Device:
 
         It takes no lock and changes nothing, so it can run in a thread beside all else.
         """
-        from ska.device import calls, courier
+        from ska.device.courier import Courier
 
         with self._home.files() as files:
             state = files.state()
-        # A sync may bring more URLs, and a replacement in this home another certificate.
-        way = state.urls, state.credential_check
-        if (
-            way != self._watched_by
-            and not self._transport
-            and (old := self._watchers.pop(os.getpid(), None))
-        ):
-            old.close()
-        self._watched_by = way
         if os.getpid() not in self._watchers:
-            self._watchers[os.getpid()] = self._transport or calls.connect(
-                self._home, state, watching=True
-            )
-        if courier.watch(self._watchers[os.getpid()], state):
+            self._watchers[os.getpid()] = Courier(self._home, self._transport, watching=True)
+        if self._watchers[os.getpid()].watch(state):
             return True
         # The server tells news once, and a call that was cut short may hold it.
         with self._home.files() as files:
@@ -454,6 +453,14 @@ class Device:
             # A refusal that ends the old link is in the home by now, and stops the key.
             if not isinstance(error, LockHeld):
                 self._gave_up[peer] = caller.now()
+
+
+def _detour(url: str | None, proxy_ca: StrPath | None) -> "Detour | None":
+    from ska.device.courier import Detour
+
+    if proxy_ca and url is None:
+        raise InputError("a proxy's CA goes with the proxy's URL; give --url too")
+    return None if url is None else Detour(url, proxy_ca)
 
 
 def _check_allowed(view: _View, peer: str) -> None:

@@ -39,12 +39,11 @@ class Caller:
         self.terms = Terms.decode(self.state.terms)
         with home.files() as files:
             files.check_credential(self.state.credential_check)
-        self._given = transport
-        self._transport = transport or connect(home, self.state)
+        self._courier = courier.Courier(home, transport)
         self._deadline = 0.0
 
     def close(self) -> None:
-        self._transport.close()
+        self._courier.close()
 
     @property
     def chain(self) -> Chain:
@@ -58,7 +57,9 @@ class Caller:
         return self._deadline - self.home.clock.monotonic()
 
     @contextmanager
-    def turn(self, patience: float, *, wait: bool = True) -> Iterator[None]:
+    def turn(
+        self, patience: float, *, wait: bool = True, detour: courier.Detour | None = None
+    ) -> Iterator[None]:
         """Hold the home's chain."""
         # The wait for the lock counts, or a queue behind a hung server would wait in turns.
         deadline = self.home.clock.monotonic() + patience
@@ -67,12 +68,7 @@ class Caller:
             # A replacement may have enrolled in this home.
             if self.state.terms != before.terms:
                 self.terms = Terms.decode(self.state.terms)
-            if (self.state.urls, self.state.terms) != (
-                before.urls,
-                before.terms,
-            ) and not self._given:
-                self._transport.close()
-                self._transport = connect(self.home, self.state)
+            self._courier.detour = detour
             yield
 
     def save(self, state: State) -> None:
@@ -111,11 +107,9 @@ class Caller:
 
     def send(self, message: bytes) -> bytes:
         """Return the answer inside the envelope. `state` takes note of it, but is not saved."""
-        state = self.state
-        receipt = courier.send(
-            self._transport, state, self.chain.mac_key, message, self.time_left()
+        receipt, self.state = self._courier.send(
+            self.state, self.chain.mac_key, message, self.time_left()
         )
-        self.state = state._replace(contact=courier.heard(state.contact, receipt, self.home.clock))
         return courier.answer(receipt)
 
     def _load(self) -> State:
@@ -208,9 +202,3 @@ class Caller:
             state = state._replace(contact=state.contact._replace(synced=Moment(), failure=""))
             files.save(state_change(state))
         self.state = state
-
-
-def connect(home: Home, state: State, *, watching: bool = False) -> Transport:
-    from ska.device.transport.https import Https  # Slow to import, and seldom needed.
-
-    return Https(state.urls, state.ca, home.credential, watching=watching)

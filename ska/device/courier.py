@@ -1,9 +1,10 @@
-"""Putting a message in its envelope, and noting what the answer's envelope says."""
+"""Putting a message in its envelope, taking it to the server, and noting what comes back."""
 
 import os
+from functools import partial
+from typing import TYPE_CHECKING
 
-from ska.common.clock import Clock
-from ska.device.home.contact import Contact
+from ska.device.home.folder import Home
 from ska.device.home.state import State
 from ska.device.transport import Transport
 from ska.errors import Malformed, Refused
@@ -11,7 +12,12 @@ from ska.protocol import envelope
 from ska.protocol.crypto.secret import Secret
 from ska.protocol.envelope import Letter, Receipt, Status
 from ska.protocol.reasons import Reason
+from ska.protocol.route import SYSTEM_CAS, Route
 from ska.protocol.scheme import Terms
+
+if TYPE_CHECKING:
+    from ska.common.files import StrPath
+    from ska.device.transport.network import Network
 
 _REASONS = {
     Status.UNKNOWN: Reason.UNRECOGNISED,
@@ -22,33 +28,78 @@ _WATCH_PATIENCE = envelope.WATCH_SECONDS + 10
 _END_OF_TIME_MS = 253_402_300_800_000 // 2  # Well before the year 10000, which no date can show.
 
 
-def send(
-    transport: Transport, state: State, mac_key: Secret, message: bytes, patience: float
-) -> Receipt:
-    key = envelope.door_key(mac_key)
-    sealed_pass = state.recovery.sealed_pass or Terms.decode(state.terms).device_id
-    letter = Letter(state.contact.stamp, message)
-    request = envelope.create_request(sealed_pass, key, letter, os.urandom)
-    receipt = envelope.open_answer(key, request, transport.exchange(request, patience))
-    if receipt.time_ms > _END_OF_TIME_MS:
-        raise Malformed
-    return receipt
+class Detour:
+    """A URL that the user has typed, for a device whose own lead nowhere."""
+
+    def __init__(self, url: str, proxy_ca: "StrPath | None") -> None:
+        from ska.common import addresses, pki
+
+        self._urls = (str(addresses.read_server_url(url)),)
+        self._proxy_ca = pki.read_proxy_ca(proxy_ca) if proxy_ca else None
+
+    def routes(self, known: tuple[Route, ...]) -> tuple[Route, ...]:
+        """The server may have gone behind a proxy since, so the system's CAs count too."""
+        routes = [each._replace(urls=self._urls) for each in known]
+        if self._proxy_ca:
+            return (routes[0]._replace(proxy_ca=self._proxy_ca),)
+        return (*routes, routes[0]._replace(proxy_ca=SYSTEM_CAS))
 
 
-def heard(contact: Contact, receipt: Receipt, clock: Clock) -> Contact:
-    now = contact.now(clock)._replace(server=receipt.time_ms / 1000)
-    return contact._replace(seen=now, heard=now, stamp=receipt.stamp)
+class Courier:
+    """Without a `transport`, it follows the routes in the state that it is given."""
+
+    def __init__(self, home: Home, transport: Transport | None, *, watching: bool = False) -> None:
+        self.detour: Detour | None = None
+        """While it is set, no other URL is tried."""
+        self._home, self._transport, self._watching = home, transport, watching
+        self._network: Network | None = None
+        self._made_for: object = None
+
+    def close(self) -> None:
+        if way := self._transport or self._network:
+            way.close()
+        self._network = None
+
+    def send(
+        self, state: State, mac_key: Secret, message: bytes, patience: float
+    ) -> tuple[Receipt, State]:
+        """Return the receipt, and the state with what it shows of the time and the routes."""
+        key = envelope.door_key(mac_key)
+        sealed_pass = state.recovery.sealed_pass or Terms.decode(state.terms).device_id
+        letter = Letter(state.contact.stamp, message)
+        request = envelope.create_request(sealed_pass, key, letter, os.urandom)
+        read = partial(envelope.open_answer, key, request)
+        if self._transport:
+            receipt = read(self._transport.exchange(request, patience))
+        else:
+            receipt, taken = self._connect(state).deliver(request, patience, read)
+            # An earlier route goes only when the latest has brought an authentic answer.
+            latest = state.routes[0]
+            state = state._replace(routes=(latest,) if taken == latest else (latest, taken))
+        if receipt.time_ms > _END_OF_TIME_MS:
+            raise Malformed
+        now = state.contact.now(self._home.clock)._replace(server=receipt.time_ms / 1000)
+        contact = state.contact._replace(seen=now, heard=now, stamp=receipt.stamp)
+        return receipt, state._replace(contact=contact)
+
+    def watch(self, state: State) -> bool:
+        assert state.chain  # noqa: S101
+        receipt, _ = self.send(state, state.chain.mac_key, envelope.WATCH, _WATCH_PATIENCE)
+        return receipt.status is not Status.QUIET
+
+    def _connect(self, state: State) -> "Network":
+        from ska.device.transport.network import Network  # Slow to import, and seldom needed.
+
+        routes = self.detour.routes(state.routes) if self.detour else state.routes
+        # A replacement that enrols in this home brings another certificate.
+        if not self._network or self._made_for != (routes, state.credential_check):
+            self.close()
+            self._network = Network(routes, self._home.credential, watching=self._watching)
+            self._made_for = routes, state.credential_check
+        return self._network
 
 
 def answer(receipt: Receipt) -> bytes:
     if receipt.status in _REASONS:
         raise Refused(_REASONS[receipt.status])
     return receipt.answer
-
-
-def watch(transport: Transport, state: State) -> bool:
-    assert state.chain  # noqa: S101
-    return (
-        send(transport, state, state.chain.mac_key, envelope.WATCH, _WATCH_PATIENCE).status
-        is not Status.QUIET
-    )

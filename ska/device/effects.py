@@ -24,8 +24,6 @@ from ska.protocol.structures import unpack
 from ska.protocol.sync import Sync, Synced
 from ska.protocol.tree import Link
 
-_MAX_URLS = 64
-
 
 class Effects:
     """`chain` is that of the call. `state` and `changes` hold the outcome, even after an error."""
@@ -152,11 +150,10 @@ class Effects:
             for each in state.prekeys
             if each.replaced_at is None or each.number >= synced.oldest_prekey
         )
-        urls = tuple(dict.fromkeys((*state.urls, *synced.urls)))[:_MAX_URLS]
         self.state = state._replace(
             agenda=agenda.stating(*synced.changed),
             prekeys=prekeys,
-            urls=urls,
+            routes=(synced.route, state.routes[-1]) if synced.route else state.routes,
             trust=state.trust._replace(offered=synced.charter),
         )
 

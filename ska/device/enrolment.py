@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ska.common import files
 from ska.common.documents import Damaged
-from ska.device import calls, courier, exchanges, refusals
+from ska.device import courier, exchanges, refusals
 from ska.device.home.folder import (
     CARD,
     CREDENTIAL,
@@ -53,6 +53,7 @@ class Way(NamedTuple):
     patience: float
     wait: float
     transport: Transport | None
+    detour: courier.Detour | None
 
 
 def enrol(invitation: Invite, typed_name: str | None, home: Home, way: Way) -> bool:
@@ -148,7 +149,7 @@ def _exchange(invitation: Invite, name: str, home: Home, saved: State | None, wa
         locked.write(card | state_change(begun), {CREDENTIAL: invitation.credential.reveal()})
     key = messages.invite_mac_key(invitation.secret)
     try:
-        receipt = _send(home, begun, invitation, way)
+        receipt, begun = _send(home, begun, invitation, way)
         grant = messages.consume_answer(key, pending.request, courier.answer(receipt))
     except refusals.NeverSent:
         if not saved:
@@ -158,7 +159,7 @@ def _exchange(invitation: Invite, name: str, home: Home, saved: State | None, wa
         if refusal.reason in _FINAL or (refusal.reason is Reason.UNRECOGNISED and not saved):
             _abandon(home)
         raise _explain(refusal.reason) from None
-    contact = courier.heard(begun.contact, receipt, home.clock)
+    contact = begun.contact
     now, agreement = contact.heard, accept(grant)
     done = exchanges.granted(begun, pending, agreement, now)._replace(
         identity=split(messages.unverified_body(pending.request))[0],
@@ -172,14 +173,15 @@ def _exchange(invitation: Invite, name: str, home: Home, saved: State | None, wa
         locked.write(links_change(SERVER, first) | state_change(done))
 
 
-def _send(home: Home, begun: State, invitation: Invite, way: Way) -> Receipt:
+def _send(home: Home, begun: State, invitation: Invite, way: Way) -> tuple[Receipt, State]:
     assert begun.pending  # noqa: S101
     key, deadline = messages.invite_mac_key(invitation.secret), time.monotonic() + way.wait
-    carrier, was_sent = way.transport or calls.connect(home, begun), False
+    carrier, was_sent = courier.Courier(home, way.transport), False
+    carrier.detour = way.detour
     try:
         while True:
             try:
-                return courier.send(carrier, begun, key, begun.pending.request, way.patience)
+                return carrier.send(begun, key, begun.pending.request, way.patience)
             except Unavailable as error:
                 was_sent |= not isinstance(error, refusals.NeverSent)
                 if time.monotonic() >= deadline:
@@ -218,8 +220,7 @@ def _begin(invitation: Invite, name: str, observer: Observer) -> tuple[State, Ch
     state = State(
         name=name,
         terms=terms.encode(),
-        urls=invitation.urls,
-        ca=invitation.ca.decode(),
+        routes=(invitation.route,),
         credential_check="",
         fingerprint=signer.fingerprint,
         identity=b"",

@@ -89,7 +89,7 @@ def status(home: Home) -> Status:
         own.fingerprint.hex(),
         unpack(Charter, own.trust.charter).origin.hex() if own.trust.charter else None,
         own.trust.confirmed,
-        own.urls,
+        tuple(dict.fromkeys(url for route in own.routes for url in route.urls)),
         Reason.WAITING if own.application else contact.standing or "active",
         own.keyed.server,
         contact.synced.server or None,

@@ -147,7 +147,8 @@ class Syncer:
             else:
                 walked = agenda.walk
         wall_clock = min(max(int(caller.now().wall), 0), 2**62)
-        call = Sync(ska.__version__, wall_clock, tuple(filter(None, statements.values())), walked)
+        stated, route = tuple(filter(None, statements.values())), caller.state.routes[0].digest
+        call = Sync(ska.__version__, wall_clock, stated, walked, route)
         caller.call(call, SERVER, join(" ".join(statements).encode(), walked_to.encode()))
         self.stated.update(statements)
         for peer in statements:

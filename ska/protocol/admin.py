@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from ska.errors import Malformed
 from ska.protocol.crypto.secret import Secret
+from ska.protocol.route import Route
 from ska.protocol.structures import Digest, Name
 from ska.protocol.sync import Output
 
@@ -70,8 +71,7 @@ class Draft(NamedTuple):
 
 class Prepared(NamedTuple):
     wrap_keys: bytes
-    urls: tuple[str, ...]
-    ca: bytes
+    route: Route
     charters: tuple[bytes, ...]
     has_authority: bool
     own_warrant: bytes

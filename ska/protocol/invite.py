@@ -10,6 +10,7 @@ from ska.protocol import labels
 from ska.protocol.crypto.secret import KEY_BYTES, Secret
 from ska.protocol.crypto.symmetric import DIGEST_BYTES, digest
 from ska.protocol.encoding import join, number, read_number, read_texts, sized, split, texts
+from ska.protocol.route import MAX_URLS, Route
 from ska.protocol.scheme import ID_BYTES, Terms
 from ska.protocol.shares import WrapKey
 from ska.protocol.structures import Name, pack, unpack
@@ -54,6 +55,7 @@ class _Since2(NamedTuple):
     vouching: Vouching | None = None
     prefix: Name | None = None
     replaces: bool = False
+    proxy_ca: bytes = b""
 
 
 class Invite(NamedTuple):
@@ -61,7 +63,7 @@ class Invite(NamedTuple):
     wrap_keys: tuple[WrapKey, ...]
     urls: tuple[str, ...]
     ca: bytes
-    """The certificate of the server's CA, in PEM."""
+    """The certificates of the server's CAs, in PEM."""
     credential: Secret
     """The client's private key and certificate, in PEM."""
     expires: int
@@ -73,6 +75,11 @@ class Invite(NamedTuple):
     prefix: str | None = None
     """Set in a token."""
     replaces: bool = False
+    proxy_ca: bytes = b""
+
+    @property
+    def route(self) -> Route:
+        return Route(self.urls[:MAX_URLS], self.ca, self.proxy_ca)
 
     def encode(self) -> bytes:
         payload = bytes([FORMAT]) + join(
@@ -83,7 +90,9 @@ class Invite(NamedTuple):
             self.credential.reveal(),
             number(self.expires),
             self.secret.reveal(),
-            pack(_Since2(self.sealed_pass, self.vouching, self.prefix, self.replaces)),
+            pack(
+                _Since2(self.sealed_pass, self.vouching, self.prefix, self.replaces, self.proxy_ca)
+            ),
         )
         text = base64.b64encode(payload + digest(labels.INVITE_CHECKSUM, payload)).rstrip(b"=")
         what = f"invite enrols {self.terms.name} once"

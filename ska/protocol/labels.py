@@ -55,6 +55,10 @@ ENVELOPE_DIGEST = b"ska/v2 envelope digest"
 CLAIM = b"ska/v2 claim"
 GATE_KEY = b"ska/v2 gate key"
 
+# The route
+ROUTE = b"ska/v2 route"
+CA_KEY = b"ska/v2 ca key"
+
 # Prekeys and rejoining
 PREKEY = b"ska/v2 prekey"
 TICKET_KEY = b"ska/v2 ticket key"

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ska.protocol.reasons import Reason
+from ska.protocol.route import Route
 from ska.protocol.structures import Name
 
 
@@ -38,6 +39,8 @@ class Sync(NamedTuple):
     statements: tuple[Statement, ...]
     walked: bytes
     """The `walk` of an earlier result, once every peer has been stated since."""
+    route: bytes
+    """The digest of the latest that the device has."""
 
 
 class Finding(NamedTuple):
@@ -62,6 +65,7 @@ class Synced(NamedTuple):
     """Unless this is empty, the server needs a statement about every peer."""
     oldest_prekey: int
     """No offer to an earlier prekey is waiting."""
-    urls: tuple[str, ...]
+    route: Route | None
+    """None if the device has it."""
     charter: int
     """The number of the authority's latest, or 0."""

@@ -1,23 +1,28 @@
 """`ska.toml`: its settings, and the file that `ska init` writes."""
 
+import ipaddress
 import json
+import re
 from pathlib import Path
 from typing import Annotated, ClassVar
 
 import msgspec
-from msgspec import field
+from msgspec import Meta, field
 
 from ska.common import settings
-from ska.common.addresses import Address, read_address, read_url
+from ska.common.addresses import Address, Url, read_address, read_server_url
 from ska.common.settings import Section, Texts, between
 from ska.errors import ConfigError
 from ska.protocol import names
 from ska.protocol.links import DEFAULT_LIFETIME, MAX_LIFETIME
+from ska.protocol.route import MAX_URLS
 from ska.protocol.scheme import SCHEMES, Cost, Scheme
 
 FILE = "ska.toml"
 UNFINISHED = "unfinished"
 """A folder that `ska init` locks, and that holds its draft of the file."""
+PROXY_PROTOCOL = "proxy-protocol"
+_BEHIND_A_PROXY = "127.0.0.1:8080"
 PROFILES = {"default": Cost(1, 64, 1), "paper": Cost(3, 64 * 1024, 4)}
 
 _TEMPLATE = """\
@@ -25,11 +30,23 @@ _TEMPLATE = """\
 # Restart `ska serve` after a change. Times are in seconds.
 format = {format}
 
-# Where devices reach the server. Invites list them all, and a device tries them in order.
+# Where devices reach the server, in the order that they try. They learn a change as they sync.
+# https means mutual TLS. With an http URL, the port takes plain HTTP as well.
 urls = {urls}
 
 # Where to listen, if not at the first URL.
-# listen = "0.0.0.0:8443"
+{listen}
+
+# Set this if a proxy ends TLS and passes on plain HTTP: the file of its CA, or "system".
+{proxy_ca}
+
+# The addresses or networks of proxies whose word on a client's address counts, and how they give
+# it: the name of a header, or "proxy-protocol".
+# proxies = []
+# client_address = "{client_address}"
+
+# The CAs of mutual TLS. To replace the first, set [1, 2], let every device sync, then set [2].
+# ca_generations = [1]
 
 # Worker processes.
 # workers = {workers}
@@ -110,6 +127,15 @@ class Config(Section, frozen=True, kw_only=True):
     written_urls: Texts = field(name="urls")
     written_listen: str = field(name="listen", default="")
     written_metrics: str = field(name="metrics", default="")
+    proxy_ca: str = ""
+    written_proxies: tuple[str, ...] = field(name="proxies", default=())
+    client_address: str = "X-Forwarded-For"
+    ca_generations: Annotated[
+        tuple[Annotated[int, between(1, 1_000_000)], ...],
+        Meta(
+            min_length=1, max_length=2, description="a list of one or two numbers, such as [1, 2]"
+        ),
+    ] = (1,)
     allow_classic: bool = False
     default_scheme: str = "hybrid"
     kms: Path | None = None
@@ -136,8 +162,20 @@ class Config(Section, frozen=True, kw_only=True):
             raise ConfigError("two schemes have the same name but for case; rename one")
         for name in self.own_schemes.keys() & SCHEMES.keys():
             raise ConfigError(f"the scheme {name} is built in; give yours another name")
+        if len(self.written_urls) > MAX_URLS:
+            raise ConfigError(f"there are over {MAX_URLS} urls; list fewer")
+        if self.proxy_ca and not self.written_listen:
+            raise ConfigError(
+                "with proxy_ca the URL is the proxy's, and not where to listen; "
+                f'add listen = "{_BEHIND_A_PROXY}", or the like'
+            )
+        if not (self.proxy_ca.isprintable() and re.fullmatch(r"[\w-]+", self.client_address, re.A)):
+            raise ConfigError(
+                f'client_address must be a header\'s name or "{PROXY_PROTOCOL}", '
+                "and proxy_ca one line; correct them"
+            )
         # Reading each of these checks it.
-        _ = self.urls, self.listen, self.metrics, self.cost, self.scheme(None)
+        _ = self.urls, self.proxies, self.listen, self.metrics, self.cost, self.scheme(None)
 
     def __repr__(self) -> str:
         # The database's URL may hold a password.
@@ -145,11 +183,28 @@ class Config(Section, frozen=True, kw_only=True):
 
     @property
     def addresses(self) -> tuple[Address, ...]:
-        return tuple(map(read_url, self.written_urls))
+        return tuple(url.address for url in self._urls)
 
     @property
     def urls(self) -> tuple[str, ...]:
-        return tuple(f"https://{address}" for address in self.addresses)
+        return tuple(map(str, self._urls))
+
+    @property
+    def _urls(self) -> tuple[Url, ...]:
+        return tuple(dict.fromkeys(map(read_server_url, self.written_urls)))
+
+    @property
+    def takes_plain_http(self) -> bool:
+        return bool(self.proxy_ca) or any(url.scheme == "http" for url in self._urls)
+
+    @property
+    def proxies(self) -> tuple[ipaddress.IPv4Network | ipaddress.IPv6Network, ...]:
+        try:
+            return tuple(ipaddress.ip_network(each.strip(), False) for each in self.written_proxies)
+        except ValueError:
+            raise ConfigError(
+                'proxies must be addresses or networks, such as "10.0.0.0/24"; correct it'
+            ) from None
 
     @property
     def listen(self) -> Address:
@@ -196,13 +251,21 @@ class Config(Section, frozen=True, kw_only=True):
 
 
 def render(
-    urls: list[str], cost: Cost, allow_classic: bool, kms: Path | None, database: str | None
+    urls: list[str],
+    cost: Cost,
+    allow_classic: bool,
+    kms: Path | None,
+    database: str | None,
+    listen: str | None = None,
+    proxy_ca: str | None = None,
 ) -> str:
     def optional(key: str, value: object, example: str) -> str:
         return f"{key} = {_toml(str(value))}" if value else f'# {key} = "{example}"'
 
     values = {each.name: each.default for each in msgspec.structs.fields(Config)} | {
-        "urls": _toml([f"https://{read_url(url)}" for url in urls]),
+        "urls": _toml([str(read_server_url(url)) for url in urls]),
+        "listen": optional("listen", listen or (proxy_ca and _BEHIND_A_PROXY), "0.0.0.0:8443"),
+        "proxy_ca": optional("proxy_ca", proxy_ca, "system"),
         "kms": optional("kms", kms, "/etc/ska/kms.toml"),
         "database": optional("database", database, "postgresql://ska@db.example.org/ska"),
         "allow_classic": _toml(allow_classic),

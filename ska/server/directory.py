@@ -1,6 +1,8 @@
 """A server's directory, open: its settings, vault, store and CA."""
 
+import os
 from contextlib import ExitStack, closing, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -12,6 +14,8 @@ from ska.protocol import labels
 from ska.protocol.crypto import kem
 from ska.protocol.crypto.secret import Secret
 from ska.protocol.crypto.symmetric import combine
+from ska.protocol.encoding import number
+from ska.protocol.route import SYSTEM_CAS, Route
 from ska.server import config, keystone
 from ska.server.config import Config
 from ska.server.keystone import Keystone
@@ -69,6 +73,29 @@ class Directory:
             self._keystone = self._keystone or self.release_keystone()
             self._keys[label] = self._keystone.key(label)
         return self._keys[label]
+
+    @cached_property
+    def cas(self) -> list["CertificateAuthority"]:
+        """The oldest first. Later ones come from the keystone, so every node has the same."""
+        first = open_ca(self.path)
+        return [
+            first.derive(first.name, self.key(labels.CA_KEY + number(each))) if each > 1 else first
+            for each in sorted(set(self.config.ca_generations))
+        ]
+
+    @cached_property
+    def route(self) -> Route:
+        from ska.common.pki import read_proxy_ca
+
+        proxy_ca, named = b"", self.config.proxy_ca
+        if named:
+            is_file = named.encode() != SYSTEM_CAS
+            proxy_ca = read_proxy_ca(self.path / os.path.expanduser(named) if is_file else named)
+        return Route(self.config.urls, b"".join(each.certificate for each in self.cas), proxy_ca)
+
+    def client_credential(self) -> Secret:
+        """It names no device, as whoever ends TLS may ask to see it."""
+        return self.cas[-1].credential("SKA device")
 
     def close(self) -> None:
         self._resources.close()

@@ -26,6 +26,7 @@ _START_SECONDS = 90
 def probe_context(path: Path) -> ssl.SSLContext:
     """The TLS settings of a health check on the server in `path`."""
     context = ssl.create_default_context(cafile=path / directory.CA)
+    context.check_hostname = False  # A node may be asked at any of its addresses.
     context.load_cert_chain(path / directory.PROBE)
     return context
 
@@ -54,12 +55,13 @@ class ServerProcess:
             )
         deadline = time.monotonic() + _START_SECONDS
         try:
-            with httpx.Client(verify=probe_context(self._path), trust_env=False) as client:
-                while process.poll() is None and time.monotonic() < deadline:
-                    with suppress(httpx.TransportError):
-                        if client.get(self.url + "/health").is_success:
-                            return
-                    time.sleep(0.02)
+            while process.poll() is None and time.monotonic() < deadline:
+                # The files are read each time, as a server with a new CA writes them as it starts.
+                with suppress(httpx.TransportError):
+                    context = probe_context(self._path)
+                    if httpx.get(self.url + "/health", verify=context, trust_env=False).is_success:
+                        return
+                time.sleep(0.02)
             last = self.log.read_text().strip().rpartition("\n")[2]
             raise Unavailable(f"the throwaway server did not start: {last}")
         except BaseException:

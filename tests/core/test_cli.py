@@ -16,8 +16,10 @@ import ska as package
 from ska.cli import COMMANDS
 from ska.common.addresses import free_port
 from ska.common.documents import Format
-from ska.device.transport.https import Https, tls_context
+from ska.device.transport.endpoint import tls_context
+from ska.device.transport.network import Network
 from ska.protocol.invite import Invite
+from ska.protocol.route import Route
 from ska.server import Server
 from ska.server.throwaway import ServerProcess, probe_context
 from tests.core.support import contents
@@ -142,7 +144,7 @@ def test_bad_input_gets_one_line(live, tmp_path):
         ("not a fingerprint", ("peers", *home, "--repin", "x", "1234")),
         ("no key server", ("devices", "--dir", tmp_path)),
         ("never overwritten", ("init", *server, "--url", "https://127.0.0.1:1")),
-        ("https://HOST:PORT", ("init", "--dir", tmp_path / "n", "--url", "http://x")),
+        ("https://HOST:PORT", ("init", "--dir", tmp_path / "n", "--url", "ftp://x")),
         ("already in use", ("serve", *server)),
         ("already exists", ("invite", "new", *server, "-o", tmp_path / "cut")),
         ("open invite", ("invite", "cut", *server, "-o", tmp_path / "again")),
@@ -157,7 +159,7 @@ def test_bad_input_gets_one_line(live, tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"urls": ("https://127.0.0.1:1;",)}, "not a URL"),
+        ({"urls": ("https://127.0.0.1:1;",)}, "has a port"),
         ({"ca": b"no certificate"}, "cannot load the certificate"),
     ],
 )
@@ -170,8 +172,8 @@ def test_an_invite_that_the_transport_cannot_use_gets_one_line(site, change, cau
 @pytest.mark.parametrize(("url", "ca"), [("ht\x13ps://a", ""), ("https://127.0.0.1:1", "é")])
 def test_the_transport_names_a_url_or_ca_that_it_cannot_use(site, url, ca):
     ca = ca or (site.path / "ca.pem").read_text()
-    with pytest.raises(package.SkaError, match=r"not a URL|cannot load"):
-        Https([url], ca, str(site.path / "probe.pem")).exchange(b"", 0)
+    with pytest.raises(package.SkaError, match=r"control character|cannot load"):
+        Network([Route((url,), ca.encode())], str(site.path / "probe.pem")).deliver(b"", 5, bytes)
 
 
 def test_an_unknown_format_version_is_named(site):
@@ -197,7 +199,7 @@ def test_the_door_needs_a_certificate_and_tls_1_3(live):
 
 def test_the_server_takes_a_devices_first_key_share(live):
     path, address = live.path, live.server.config.listen
-    context = tls_context((path / "ca.pem").read_text(), str(path / "probe.pem"))
+    context = tls_context(live.directory.route, str(path / "probe.pem"))
     sent = []
     context._msg_callback = lambda _, direction, version, content, kind, data: sent.append(kind)
     context.wrap_socket(socket.create_connection(address), server_hostname=address.host).close()

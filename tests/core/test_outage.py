@@ -8,11 +8,11 @@ from contextlib import closing
 import pytest
 
 from ska.device.home.contact import RETRY_SECONDS, SYNC_SECONDS
-from ska.device.transport.https import Https
 from ska.errors import Unavailable
 from tests.core.support import change_state
 from tests.fleet.support import DAY
 from tests.harness import agree
+from tests.harness.transports import Direct
 
 # Nothing is timed closely: a wait that ignores its bound is for ever, or for `timeout`.
 pytestmark = pytest.mark.timeout(30, func_only=True)
@@ -69,7 +69,7 @@ def silent():
 def due_for_a_sync(live, urls):
     alice, bob = live.enrol(), live.enrol()
     agree(alice, bob)
-    change_state(alice.home, urls=urls)
+    change_state(alice.home, routes=(live.directory.route._replace(urls=urls),))
     live.time.advance(SYNC_SECONDS)
     return live.open(alice.home, timeout=FOR_EVER), bob
 
@@ -87,7 +87,7 @@ def test_a_name_server_that_never_answers_holds_up_no_key(live, monkeypatch):
     alice, bob = due_for_a_sync(live, tuple(live.urls))
     over = threading.Event()
 
-    def look_up(*_):
+    def look_up(*_, **__):
         over.wait()
         raise socket.gaierror
 
@@ -103,7 +103,6 @@ def test_a_server_that_never_answers_leaves_time_for_the_next(live, silent):
     """Else no command would sync, or hear of a revocation, while the first server hangs."""
     with socket.create_server(("127.0.0.1", 0)) as second:
         urls = silent, f"https://127.0.0.1:{second.getsockname()[1]}"
-        ca, credential = (live.path / "ca.pem").read_text(), str(live.path / "probe.pem")
-        with closing(Https(urls, ca, credential)) as way, pytest.raises(Unavailable):
+        with closing(Direct(live.path, *urls)) as way, pytest.raises(Unavailable):
             way.exchange(b"", 2)
         second.accept()[0].close()

@@ -207,7 +207,7 @@ def test_a_configuration_survives_a_windows_editor_and_the_clipboard(tmp_path):
 def test_any_value_of_a_setting_is_taken_or_named_as_a_mistake(key, value):
     with suppress(ConfigError, InputError):
         settings = convert(tomllib.loads(TEMPLATE) | {key: value}, config.Config, Path())
-        assert settings.urls[0].startswith("https://")
+        assert settings.urls[0].startswith(("https://", "http://"))
 
 
 @pytest.mark.parametrize(

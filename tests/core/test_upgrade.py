@@ -41,7 +41,8 @@ def upgraded(left, tmp_path):
 
         def way(name):
             def carry(request):
-                visit = service.door.open(request) or service.door.open_without_pass(request)
+                door = service.door
+                visit = (door.open_without_pass if door.lacks_pass(request) else door.open)(request)
                 sent.append((visit.letter.message, state_of(folder / name)))
                 return service.answer(request).body
 

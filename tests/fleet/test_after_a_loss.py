@@ -94,7 +94,7 @@ def test_a_device_cannot_fill_the_store_with_links_that_it_only_states(site, pai
     )
     caller = alice._caller()
     with caller.turn(60):
-        caller.call(Sync("", 0, statements, b""), context=bytes(8))
+        caller.call(Sync("", 0, statements, b"", b""), context=bytes(8))
     assert 0 < site.query("SELECT COUNT(*) FROM links")[0][0] <= 8
 
 

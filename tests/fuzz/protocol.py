@@ -2,6 +2,7 @@
 
 import base64
 import io
+import ipaddress
 import os
 import shutil
 from contextlib import suppress
@@ -33,6 +34,7 @@ from ska.protocol.invite import Invite
 from ska.protocol.messages import Header, Kind
 from ska.protocol.observer import NOBODY
 from ska.protocol.structures import pack
+from ska.server.http import forwarding
 from tests.core.support import answering, ask, opened, state_of
 from tests.fuzz.calls import settle, still_works
 from tests.fuzz.lab import Case, Snapshot, StoreSnapshot, away, text
@@ -264,4 +266,24 @@ def typed(lab):
             lambda data: pinning.read_fingerprint(text(data)), [fingerprint.encode()]
         ),
         "name": Case(name, [b" Alice.lab-1\n"]),
+    }
+
+
+def forwarded_addresses(_lab):
+    def header(data):
+        with suppress(forwarding.BadHeader):
+            if found := forwarding.read_header(data):
+                assert found.length <= len(data)
+                assert not found.client or ipaddress.ip_address(found.client)
+                # However the bytes are cut up, they give the same header.
+                assert forwarding.read_header(data[: len(data) // 2]) in (None, found)
+
+    def hops(data):
+        client = forwarding.first_stranger(text(data).split(","), lambda ip: ip.startswith("10."))
+        assert not client or ipaddress.ip_address(client)
+
+    binary = b"\r\n\r\n\0\r\nQUIT\n\x21\x11\0\x0c" + bytes(range(12))
+    return {
+        "PROXY": Case(header, [binary, b"PROXY TCP6 2001:db8::1 ::1 1024 443\r\nPOST"]),
+        "hops": Case(hops, [b"192.0.2.1:80, [2001:db8::1]:1, 10.0.0.1"]),
     }

@@ -52,6 +52,11 @@ def server_config(lab):
         if not settings.kms:
             directory.open_vault(lab.scratch, settings)
 
+    def server_url(data):
+        url = addresses.read_server_url(text(data))
+        assert addresses.read_server_url(str(url)) == url
+        assert str(url).isascii()
+
     cost = config.PROFILES["paper"]
     file = config.render(["https://[::1]:8443", "https://a.example"], cost, True, None, _DATABASE)
     bare = [line for line in file.splitlines() if " = " in line or line.endswith("]")]
@@ -59,6 +64,7 @@ def server_config(lab):
     return {
         "ska.toml": Case(read, [file.encode(), own.encode()]),
         "url": Case(lambda data: addresses.read_url(text(data)), [b"https://a.example:8443/"]),
+        "server URL": Case(server_url, ["http://B\u00fccher.example.:80/a/../b%20".encode()]),
         "address": Case(lambda data: addresses.read_address(text(data)), [b"[::1]:8443"]),
         "database": Case(lambda data: libpq.read_url(text(data)), [_DATABASE.encode()]),
     }

@@ -16,6 +16,7 @@ TARGETS = {
     "invites": "protocol:invites",
     "typed": "protocol:typed",
     "server-config": "stored:server_config",
+    "forwarding": "protocol:forwarded_addresses",
     "kms-file": "stored:kms_file",
     "kmip": "stored:kmip_answers",
     "vault": "stored:vault_file",

@@ -2,13 +2,24 @@
 
 from contextlib import closing
 
-from ska.device.transport.https import Https
+from ska.device.transport.network import Network
+from ska.protocol.route import Route
 from ska.server.directory import CA, PROBE
+
+
+class Direct(Network):
+    """A transport to `urls`, with the certificates in a server's directory."""
+
+    def __init__(self, path, *urls):
+        super().__init__([Route(urls, (path / CA).read_bytes())], str(path / PROBE))
+
+    def exchange(self, request, patience):
+        return self.deliver(request, patience, bytes)[0]
 
 
 def to_node(site, node=0):
     """A transport that reaches one node and no other."""
-    return Https([site.urls[node]], (site.path / CA).read_text(), str(site.path / PROBE))
+    return Direct(site.path, site.urls[node])
 
 
 def post(site, request, node=0):

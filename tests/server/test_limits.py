@@ -102,7 +102,7 @@ def test_taken_metrics_port_is_named(metered):
     site = metered()
     with socket.create_server(site.server.config.metrics), pytest.raises(Unavailable) as error:
         site.nodes[0].start()
-    assert "metrics in ska.toml" in str(error.value)
+    assert "with --metrics" in str(error.value)
 
 
 def test_oversized_requests_are_refused_before_they_are_read(deploy):

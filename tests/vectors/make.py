@@ -32,6 +32,7 @@ from ska.protocol.messages import Header, Kind
 from ska.protocol.observer import NOBODY
 from ska.protocol.reasons import Reason
 from ska.protocol.rejoin import Application, Opening, Papers, Ticket
+from ska.protocol.route import Route
 from ska.protocol.scheme import SCHEMES, Cost, Terms
 from ska.protocol.structures import pack
 from ska.protocol.trust import Card, Charter, Claim, Power, Warrant
@@ -161,7 +162,7 @@ def invite():
     charter = Charter.found(DEPLOYMENT, b"public key")
     vouching = Vouching(charter, (b"signed warrant",), secret(), Secret(b""), b"")
     made = Invite(terms, (WRAP_KEY,), urls, b"ca", Secret(b"client"), NOW, secret(), random(116))
-    made = made._replace(vouching=vouching, prefix="gw")
+    made = made._replace(vouching=vouching, prefix="gw", proxy_ca=b"system")
     file, other = (each.encode().decode() for each in (made, made._replace(replaces=True)))
     fingerprint = random(32)
     return {
@@ -461,7 +462,8 @@ def each_operation():
         sync.Finding("carol", Reason.PEER_REVOKED),
     )
     card = Card((b"signed warrant",), b"signed claim")
-    asked = sync.Sync("0.2.0", NOW, statements, b"")
+    route = Route(("https://ska.example",), b"ca", b"system", Secret(b"client"))
+    asked = sync.Sync("0.2.0", NOW, statements, b"", route.digest)
 
     def stating(at, field):
         altered, fields = split(pack(statements[0])), split(pack(asked))
@@ -499,7 +501,7 @@ def each_operation():
         ),
         operation(
             asked,
-            sync.Synced(findings, ("dave",), b"", EARLIER, ("https://ska.example",), 1),
+            sync.Synced(findings, ("dave",), b"", EARLIER, route, 1),
             ("a flag of 2", stating(2, join(join(number(1), number(NOW), b"\2")))),
             ("a line break in a text", stating(4, join(join(join(b"a\n", b"", b"", b""))))),
             ("a path for a name", stating(0, b"../bob")),

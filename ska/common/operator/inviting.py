@@ -82,8 +82,8 @@ class Inviter:
         text = Invite(
             terms,
             read_wrap_keys(terms, prepared.wrap_keys),
-            prepared.urls,
-            prepared.ca,
+            prepared.route.urls,
+            prepared.route.ca,
             draft.credential,
             draft.expires,
             draft.secret,
@@ -91,6 +91,7 @@ class Inviter:
             vouching,
             name if order.uses else None,
             order.replace,
+            prepared.route.proxy_ca,
         ).encode()
         return text, Entry(draft.sealed, warrants)
 

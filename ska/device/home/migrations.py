@@ -4,6 +4,7 @@ Each file names its own format and is migrated as it is read, so a home is whole
 files have been written again. A step spells its format out, and uses none of today's types.
 """
 
+from base64 import b64decode, b64encode
 from typing import Any
 
 from ska.common.documents import Format, Json
@@ -40,9 +41,10 @@ def _links_from_1(data: Json) -> Json:
 def _device_from_1(data: Json) -> Json:
     _check_keys(data)
     never, pending, chain = ["", 0, 0, 0, 0], data["pending"], data["chain"]
-    kept = "name", "terms", "urls", "ca", "fingerprint", "signature_keys", "link_lifetime"
+    kept = "name", "terms", "fingerprint", "signature_keys", "link_lifetime"
     saved = "operation", "request", "peer", "context", "secrets"
     return {name: data[name] for name in kept} | {
+        "routes": [[data["urls"][:64], b64encode(str.encode(data["ca"])).decode(), "", ""]],
         # `Files.migrate` fills this in, as it is of another file.
         "credential_check": "",
         "identity": "",
@@ -61,8 +63,6 @@ def _device_from_1(data: Json) -> Json:
 
 def _check_keys(data: Json) -> None:
     """A checksum must not vouch for a key that was changed while the file had none."""
-    from base64 import b64decode
-
     from ska.protocol import identity
     from ska.protocol.scheme import Terms
 

@@ -7,16 +7,17 @@ from ska.device.home.links import LinkId
 from ska.errors import Malformed
 from ska.protocol.chain import Chain
 from ska.protocol.crypto.secret import KEY_BYTES, Secret
+from ska.protocol.route import Route
 from ska.protocol.structures import Name
 
 ENROL = "enrol"
 REJOIN = "rejoin"
 
 
-def _check_urls(urls: tuple[str, ...]) -> tuple[str, ...]:
-    if not urls:
+def _check_routes(routes: tuple[Route, ...]) -> tuple[Route, ...]:
+    if not routes:
         raise Malformed
-    return urls
+    return routes
 
 
 def _check_seeds(seeds: tuple[Secret, ...]) -> tuple[Secret, ...]:
@@ -88,8 +89,8 @@ class Trust(NamedTuple):
 class State(NamedTuple):
     name: Name
     terms: bytes
-    urls: Annotated[tuple[str, ...], _check_urls]
-    ca: str
+    routes: Annotated[tuple[Route, ...], _check_routes]
+    """The latest, and until that has answered, the last that did."""
     credential_check: str
     fingerprint: bytes
     identity: bytes

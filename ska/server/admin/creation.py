@@ -14,9 +14,10 @@ from pathlib import Path
 from ska.common import files, settings
 from ska.common.operator import authority_file
 from ska.common.operator.authority import check_outside
-from ska.common.pki import CertificateAuthority
+from ska.common.pki import CertificateAuthority, read_proxy_ca
 from ska.errors import ConfigError, SkaError, StorageError
 from ska.protocol import exchange
+from ska.protocol.route import SYSTEM_CAS
 from ska.protocol.scheme import ID_BYTES
 from ska.server import config, directory, keystone
 from ska.server.admin.keys import NewKeys
@@ -38,10 +39,15 @@ def create(
     database_url: str | None,
     authority: files.StrPath | None,
     now: int,
+    listen: str | None,
+    proxy_ca: files.StrPath | None,
 ) -> None:
     if profile not in config.PROFILES:
         raise ConfigError(f"there is no profile {profile!r}; choose {' or '.join(config.PROFILES)}")
-    text = config.render(list(urls), config.PROFILES[profile], allow_classic, kms, database_url)
+    if proxy_ca and read_proxy_ca(proxy_ca) != SYSTEM_CAS:
+        proxy_ca = os.path.abspath(proxy_ca)
+    cost, trusted = config.PROFILES[profile], str(proxy_ca or "")
+    text = config.render(list(urls), cost, allow_classic, kms, database_url, listen, trusted)
     chosen = settings.convert(tomllib.loads(text), Config, path)
     folder = path / config.UNFINISHED
     draft = folder / config.FILE

@@ -48,6 +48,8 @@ class Server(Operator):
         path: StrPath,
         urls: str | Sequence[str],
         *,
+        listen: str | None = None,
+        proxy_ca: StrPath | None = None,
         profile: str = "default",
         allow_classic: bool = False,
         kms: StrPath | None = None,
@@ -69,6 +71,8 @@ class Server(Operator):
             database,
             authority,
             now,
+            listen,
+            proxy_ca,
         )
         return cls.open(path, authority=authority, clock=clock)
 

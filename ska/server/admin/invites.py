@@ -16,7 +16,7 @@ from ska.protocol.structures import pack, unpack
 from ska.protocol.trust import Charter, Power
 from ska.server.admin import keys
 from ska.server.admin.rights import Actor
-from ska.server.directory import Directory, open_ca
+from ska.server.directory import Directory
 from ska.server.store.cards import signer_of
 from ska.server.store.decisions import HALTED
 from ska.server.store.devices import DeviceKeys
@@ -54,7 +54,7 @@ def prepare(directory: Directory, actor: Actor, request: admin.Prepare) -> Prepa
         own = records.cards.chain(actor.row.signing) if actor.row else ()
     if not has_authority and any(Role(row.role).invites or row.standby for row, _ in planned):
         raise ConfigError("that needs an authority, and there is none; run `ska authority adopt`")
-    wrap_keys, ca = keys.enable(directory, scheme), open_ca(directory.path)
+    wrap_keys = keys.enable(directory, scheme)
     directory.unlock()
     drafts = []
     for (row, _), (kept, useless), former in zip(planned, verdicts, replaces, strict=True):
@@ -79,7 +79,7 @@ def prepare(directory: Directory, actor: Actor, request: admin.Prepare) -> Prepa
         drafts.append(
             Draft(
                 row.terms,
-                ca.credential(terms.name),
+                directory.client_credential(),
                 secret,
                 holder.seal(directory.key(labels.PASS_KEY), os.urandom),
                 row.invite_expires,
@@ -91,9 +91,7 @@ def prepare(directory: Directory, actor: Actor, request: admin.Prepare) -> Prepa
             )
         )
     publics = join(*(key.public for key in wrap_keys))
-    return Prepared(
-        publics, config.urls, ca.certificate, charters, has_authority, b"".join(own), tuple(drafts)
-    )
+    return Prepared(publics, directory.route, charters, has_authority, b"".join(own), tuple(drafts))
 
 
 def record(

@@ -14,13 +14,14 @@ from ska.errors import AuthenticationFailed, SkaError
 from ska.protocol import envelope
 from ska.protocol.envelope import Status
 from ska.server.directory import Directory
+from ska.server.http.entrance import Entrance, is_certified
 from ska.server.http.health import Health
 from ska.server.http.metrics import Tally
 from ska.server.http.queue import Queue
 from ska.server.http.watches import Watches
 from ska.server.service.answers import Admitted, Service
 from ska.server.service.dispatch import Answer
-from ska.server.service.door import Visit
+from ska.server.service.door import OPENING_BYTES, Visit
 from ska.server.service.throttle import Busy
 from ska.server.vault import VaultUnavailable
 
@@ -40,8 +41,14 @@ class _Rejected(Exception):
 
 class Handler:
     def __init__(
-        self, directory: Directory, service: Service, tally: Tally, watches: Watches
+        self,
+        directory: Directory,
+        service: Service,
+        tally: Tally,
+        watches: Watches,
+        entrance: Entrance,
     ) -> None:
+        self._entrance = entrance
         self._directory = directory
         self._service = service
         self._tally = tally
@@ -53,7 +60,7 @@ class Handler:
 
     async def __call__(self, request: web.BaseRequest) -> web.Response:
         started = time.perf_counter()
-        facts = {"client": request.remote or "", "operation": "other", "outcome": "ok"}
+        facts = {"client": self._entrance.client(request), "operation": "other", "outcome": "ok"}
         try:
             response = await self._route(request, facts)
         except Exception as error:
@@ -68,17 +75,24 @@ class Handler:
         return response
 
     async def _route(self, request: web.BaseRequest, facts: dict[str, str]) -> web.Response:
-        if (request.method, request.path) == ("GET", "/health"):
+        """Without mutual TLS, nothing reads the store before a pass has opened."""
+        certified, path = is_certified(request), request.path
+        # Under any prefix: a proxy may leave it on, and a device may know only an earlier one.
+        if request.method == "GET" and path.endswith(envelope.PATH):
+            facts["operation"] = "health"
+            return web.Response(status=405, headers={"Allow": "POST"})
+        if request.method == "GET" and path.endswith("/health") and certified:
             response = await self._health.answer()
             facts.update(operation="health", outcome="ok" if response.status == 200 else "failing")
             return response
-        if (request.method, request.path) != ("POST", envelope.PATH):
+        if request.method != "POST" or not path.endswith(envelope.PATH):
             raise _Rejected(404, "not found")
-        body, service = await self._read(request, facts["client"]), self._service
-        # Without a pass, only its address says whose a request is.
-        visit = service.door.open(body) or await self._calls.run(
-            facts["client"], partial(service.door.open_without_pass, body)
-        )
+        body, door = await self._read(request, facts["client"], certified), self._service.door
+        if certified and door.lacks_pass(body):
+            # Only its address says whose the request is.
+            visit = await self._calls.run(facts["client"], partial(door.open_without_pass, body))
+        else:
+            visit = door.open(body)
         visit = visit._replace(origin=facts["client"])
         answer = await self._answer(visit)
         if answer.outcome == Status.QUIET:
@@ -98,21 +112,30 @@ class Handler:
             return await self._exchanges.run(visit.sender, partial(self._service.finish, begun))
         return begun
 
-    async def _read(self, request: web.BaseRequest, client: str) -> bytes:
+    async def _read(self, request: web.BaseRequest, client: str, certified: bool) -> bytes:
         if (length := request.content_length) is None:
             raise _Rejected(411, "length required")
+        if certified:
+            await self._check_length(length, client)
+        if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
+            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        try:
+            async with asyncio.timeout(self._directory.config.client_timeout):
+                opening = b""
+                if length > self._request_limit:
+                    opening = await request.content.readexactly(min(length, OPENING_BYTES))
+                    self._service.door.check_opening(opening)
+                    await self._check_length(length, client)
+                return opening + await request.content.read()
+        except TimeoutError:
+            raise _Rejected(408, "too slow") from None
+
+    async def _check_length(self, length: int, client: str) -> None:
         if length > self._request_limit:
             # A larger scheme may have been enabled since the limit was last read.
             self._request_limit = await self._calls.run(client, self._read_limit)
             if length > self._request_limit:
                 raise _Rejected(413, "too large")
-        if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
-            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        try:
-            async with asyncio.timeout(self._directory.config.client_timeout):
-                return await request.content.read()
-        except TimeoutError:
-            raise _Rejected(408, "too slow") from None
 
     def _read_limit(self) -> int:
         with self._directory.store.reading() as records:

@@ -15,7 +15,7 @@ from ska.common.addresses import Address
 from ska.common.files import Locked, StrPath
 from ska.errors import ConfigError, SkaError
 from ska.protocol.observer import Observer
-from ska.server.directory import CREDENTIAL, Directory, open_ca
+from ska.server.directory import CA, CREDENTIAL, PROBE, Directory, open_ca
 from ska.server.http import journal
 
 _GRACE_SECONDS = 8
@@ -44,17 +44,28 @@ def serve(
         sock = stack.enter_context(addresses.bind(address, "with --listen"))
         metrics = metrics or config.metrics
         monitoring = metrics and addresses.bind(metrics, "with --metrics, or in ska.toml")
-        hosts = list(dict.fromkeys(each.host for each in config.addresses))
-        # Made at each start, so that it always names the configured URLs.
-        credential = open_ca(directory.path).credential("SKA key server", hosts)
-        with Locked(directory.path) as locked:
-            locked.replace({CREDENTIAL: credential.reveal()})
+        route = directory.route
+        _write_certificates(directory)
         limits = _fit_descriptors(config.max_connections, config.max_watches)
-        logs.log("starting", address=str(address), urls=config.urls, workers=count)
+        logs.log("starting", address=str(address), urls=route.urls, workers=count)
         with journal.copying(directory):
             asyncio.run(_supervise(directory, sock, monitoring, count, limits, make_observer))
         directory.store.database.flush()
     logs.log("stopped")
+
+
+def _write_certificates(directory: Directory) -> None:
+    """At each start, so that they follow the configured URLs and CAs."""
+    hosts = list(dict.fromkeys(each.host.rstrip(".") for each in directory.config.addresses))
+    first, (*earlier, serving) = open_ca(directory.path), directory.cas
+    # For devices that know only the earlier CA.
+    chain = b"".join(each.endorse(serving) for each in earlier)
+    # The first CA stays at the top of its file, as it names the deployment.
+    trusted = b"".join(dict.fromkeys((first.certificate, serving.certificate)))
+    with Locked(directory.path) as locked:
+        locked.replace({CREDENTIAL: serving.credential("SKA key server", hosts).reveal() + chain})
+        if (locked.read(CA) or b"").split() != trusted.split():
+            locked.replace({PROBE: serving.credential("probe").reveal(), CA: trusted})
 
 
 async def _supervise(

@@ -17,7 +17,8 @@ import uvloop
 from ska.common import listener, logs
 from ska.errors import SkaError
 from ska.protocol.observer import Observer
-from ska.server.directory import CA, CREDENTIAL, Directory
+from ska.server.directory import CREDENTIAL, Directory
+from ska.server.http.entrance import Entrance
 from ska.server.http.handler import Handler
 from ska.server.http.metrics import Tally
 from ska.server.http.watches import Watches
@@ -78,11 +79,14 @@ async def _serve(
 ) -> None:
     stop = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
-    tls = listener.server_context((directory.path / CA).read_text(), directory.path / CREDENTIAL)
+    tls = listener.server_context(directory.route.ca.decode(), directory.path / CREDENTIAL)
+    entrance, idle = Entrance(directory.config), directory.config.client_timeout
     limit, watches = limits[0], Watches(directory, limits[1])
-    handler, idle = Handler(directory, service, tally, watches), directory.config.client_timeout
+    handler = Handler(directory, service, tally, watches, entrance)
     polling = asyncio.create_task(watches.poll())
-    async with listener.Listener(sock, handler, tls, limit=limit, idle=idle, grace=grace) as door:
+    async with listener.Listener(
+        sock, handler, tls, limit=limit, idle=idle, grace=grace, meet=entrance.meet
+    ) as door:
         while not stop.is_set():
             tally.report(door.connections, watches.count, door.troubles)
             with suppress(TimeoutError):

@@ -36,9 +36,13 @@ class Service:
     def answer(self, request: bytes) -> Answer:
         """Raise `AuthenticationFailed`, `Busy` or `Unavailable` if there is nothing to say.
 
-        A watch is answered at once: waiting is for whoever holds the connection.
+        It takes the request as one that came over mutual TLS. A watch is answered at once:
+        waiting is for whoever holds the connection.
         """
-        begun = self.begin(self.door.open(request) or self.door.open_without_pass(request))
+        door = self.door
+        begun = self.begin(
+            (door.open_without_pass if door.lacks_pass(request) else door.open)(request)
+        )
         return self.finish(begun) if isinstance(begun, Admitted) else begun
 
     def begin(self, visit: Visit) -> Answer | Admitted:

@@ -15,6 +15,8 @@ from ska.server.store.decisions import HALTED
 from ska.server.store.records import Records
 from ska.server.store.rows import MetaRow
 
+OPENING_BYTES = 256
+
 
 class Visit(NamedTuple):
     """An envelope that has opened."""
@@ -38,15 +40,24 @@ class Door:
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
 
-    def open(self, request: bytes) -> Visit | None:
-        """Read no store. Return None if the request has a device's id in place of a pass."""
-        if len(sealed := envelope.unverified_pass(request)) == ID_BYTES:
-            return None
+    def open(self, request: bytes) -> Visit:
+        """Read no store."""
+        holder = self._open_pass(envelope.unverified_pass(request))
+        return Visit(request, holder, envelope.open_request(holder.door_key, request))
+
+    def check_opening(self, opening: bytes) -> None:
+        """Raise unless a request's first `OPENING_BYTES` hold a valid pass. Read no store."""
+        self._open_pass(opening[4 : 4 + int.from_bytes(opening[:4])])
+
+    def _open_pass(self, sealed: bytes) -> Pass:
         try:
-            holder = Pass.open(self._directory.key(labels.PASS_KEY), sealed)
+            return Pass.open(self._directory.key(labels.PASS_KEY), sealed)
         except Malformed:
             raise AuthenticationFailed from None
-        return Visit(request, holder, envelope.open_request(holder.door_key, request))
+
+    def lacks_pass(self, request: bytes) -> bool:
+        """Whether it has a device's id in place of one."""
+        return len(envelope.unverified_pass(request)) == ID_BYTES
 
     def open_without_pass(self, request: bytes) -> Visit:
         """For invites and homes from 0.1. Only a client with a certificate may get this far."""

@@ -63,7 +63,7 @@ class Operations:
             match call:
                 case Sync():
                     work = Reconciler(
-                        self._records, self._config, self._meta, self.caller, self._now
+                        self._records, self._directory, self._meta, self.caller, self._now
                     )
                     result, self.caller = pack(work.sync(call)), work.caller
                     return result

@@ -10,9 +10,10 @@ from ska.protocol import names
 from ska.protocol.links import MAX_LIFETIME
 from ska.protocol.names import SERVER
 from ska.protocol.reasons import Reason
+from ska.protocol.route import Route
 from ska.protocol.structures import pack
 from ska.protocol.sync import Finding, Output, Stated, Statement, Sync, Synced
-from ska.server.config import Config
+from ska.server.directory import Directory
 from ska.server.service import peers
 from ska.server.store.records import Records
 from ska.server.store.rows import SUSPENDED, THE_SERVER, DeviceRow, LinkRow, MetaRow, ReportRow
@@ -27,11 +28,12 @@ _MAX_ADOPTED = 8
 
 class Reconciler:
     def __init__(
-        self, records: Records, config: Config, meta: MetaRow, caller: DeviceRow, now: int
+        self, records: Records, directory: Directory, meta: MetaRow, caller: DeviceRow, now: int
     ) -> None:
         self.caller = caller
         """As it must be saved."""
-        self._records, self._config, self._meta, self._now = records, config, meta, now
+        self._records, self._directory, self._meta, self._now = records, directory, meta, now
+        self._config = directory.config
         self._links = records.links
         self._to_tell: list[tuple[bytes, str]] = []
 
@@ -64,9 +66,14 @@ class Reconciler:
             tuple(_names(peer for _, peer in changed)),
             walk,
             oldest if isinstance(oldest, int) and oldest >= 0 else caller.prekey,
-            self._config.urls,
+            self._route_after(call.route),
             records.cards.number(),
         )
+
+    def _route_after(self, held: bytes) -> Route | None:
+        if (route := self._directory.route).digest == held:
+            return None
+        return route._replace(credential=self._directory.client_credential())
 
     def _finding(self, statement: Statement) -> Finding:
         name = statement.peer

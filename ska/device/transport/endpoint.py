@@ -1,0 +1,186 @@
+"""One URL of a route: its connections, and the TLS that the route asks for."""
+
+import socket
+import ssl
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from os.path import dirname
+from typing import Any
+
+import httpcore
+
+from ska.common.addresses import Url
+from ska.device.transport import failures
+from ska.device.transport.failures import Failed
+from ska.device.transport.proxies import proxy_for
+from ska.errors import ConfigError, StorageError
+from ska.protocol.envelope import PATH
+from ska.protocol.route import SYSTEM_CAS, Route
+
+MAX_ANSWER_BYTES = 32 * 1024 * 1024
+# Past this, a new connection is likely to be quicker than TCP's own back-off.
+CONNECT_SECONDS = 8
+_KEEP_SECONDS = 5
+_ERRORS = httpcore.TimeoutException, httpcore.NetworkError, httpcore.ProtocolError
+
+
+def tls_context(route: Route, credential: str) -> ssl.SSLContext:
+    """`credential` is the file that came from the invite."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    if route.proxy_ca:
+        # So that the given certificate may be an intermediate one.
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    else:
+        context.minimum_version = ssl.TLSVersion.TLSv1_3
+        # Offered a choice, the server may ask for another key share, which costs a round trip.
+        context.set_ecdh_curve("prime256v1")
+        # This CA lets no one but the key server be a server, and that stays so when it moves.
+        context.check_hostname = False
+    try:
+        context.load_verify_locations(cadata=route.ca.decode())
+        if route.proxy_ca == SYSTEM_CAS:
+            context.load_default_certs()
+        elif route.proxy_ca:
+            context.load_verify_locations(cadata=route.proxy_ca.decode())
+        if route.credential:
+            # OpenSSL takes a key only from a file.
+            with tempfile.NamedTemporaryFile(dir=dirname(credential), prefix=".", buffering=0) as f:
+                f.write(route.credential.reveal())
+                context.load_cert_chain(f.name, password=bytes)
+        else:
+            context.load_cert_chain(credential, password=bytes)
+    except (OSError, ValueError, TypeError):
+        raise StorageError(
+            f"cannot load the certificate {credential}; check that its disk has room, "
+            "and restore the file or enrol a new home"
+        ) from None
+    return context
+
+
+class _Dialler(httpcore.SyncBackend):
+    def __init__(self, host: str) -> None:
+        self._host = host
+
+    def connect_tcp(self, host: str, *args: Any, **options: Any) -> httpcore.NetworkStream:
+        return super().connect_tcp(self._host, *args, **options)
+
+
+class Endpoint:
+    """Threads may share it. With an `address`, it connects there and looks up no name."""
+
+    def __init__(self, url: str, route: Route, credential: str, address: str = "") -> None:
+        self.url, self.route, self.address = url, route, address
+        self.is_mutual = url.startswith("https:") and not route.proxy_ca
+        self._credential = credential
+        self._proxy = ""
+        self._pool: httpcore.ConnectionPool | None = None
+        self._at: dict[str, Endpoint] = {}
+        self._lock = threading.Lock()
+        self._users, self._closing = 0, False
+
+    def close(self) -> None:
+        """A socket that is in use is left to its thread, as its number could be given out again."""
+        with self._lock:
+            self._closing = True
+            if self._pool and not self._users:
+                self._pool.close()
+        for each in list(self._at.values()):
+            each.close()
+
+    def post(self, request: bytes, seconds: float, sending: Callable[[], None]) -> bytes:
+        """Each step has `seconds`. `sending` is called once there is a connection."""
+        status, body = self._ask("POST", request, seconds, sending)
+        if status != 200:
+            raise failures.of_status(self.url, self._proxy, status, body)
+        return body
+
+    def is_alive(self) -> bool:
+        """Only a hint. A node refuses this at once, whatever its queues and its store are doing."""
+        try:
+            return self._ask("GET", None, CONNECT_SECONDS, lambda: None)[0] == 405
+        except Failed:
+            return False
+
+    def by_address(self) -> list["Endpoint"]:
+        """Return one for each of the name's addresses, if it has several."""
+        try:
+            url = Url.read(self.url)
+            direct = not (self.address or proxy_for(url))
+            found = socket.getaddrinfo(*url.address, type=socket.SOCK_STREAM) if direct else []
+        except (ConfigError, OSError):
+            return []
+        addresses = dict.fromkeys(str(each[4][0]) for each in found)
+        return [
+            self._at.setdefault(each, Endpoint(self.url, self.route, self._credential, each))
+            for each in addresses
+            if len(addresses) > 1
+        ]
+
+    def _ask(
+        self, method: str, content: bytes | None, seconds: float, sending: Callable[[], None]
+    ) -> tuple[int, bytes]:
+        def trace(event: str, facts: dict[str, Any]) -> None:
+            if event.endswith("request_headers.started") and facts["request"].method != b"CONNECT":
+                sending()
+
+        try:
+            url = Url.read(self.url)
+        except ConfigError as error:
+            raise Failed(error) from None
+        timeout = {"connect": min(seconds, CONNECT_SECONDS), "read": seconds, "write": seconds}
+        body = bytearray()
+        try:
+            with (
+                self._using(url) as pool,
+                pool.stream(
+                    method,
+                    self._target(url),
+                    headers={"Host": url.authority, "Content-Type": "application/octet-stream"},
+                    content=content,
+                    extensions={"timeout": timeout, "trace": trace},
+                ) as response,
+            ):
+                end = time.monotonic() + 4 * seconds
+                for chunk in response.iter_stream():
+                    body += chunk
+                    if len(body) > MAX_ANSWER_BYTES or time.monotonic() > end:
+                        raise httpcore.ReadError("the answer does not end")
+        except (*_ERRORS, httpcore.ProxyError) as error:
+            raise failures.of_network(self.url, self._proxy, error) from None
+        except (ConfigError, StorageError) as error:
+            raise Failed(error) from None
+        return response.status, bytes(body)
+
+    def _target(self, url: Url) -> httpcore.URL:
+        # A certificate has no dot at the end of a name.
+        host, port = url.address.host.rstrip("."), url.address.port
+        # httpcore would leave an IPv6 address bare in what it asks of a proxy.
+        host = f"[{host}]" if ":" in host and self._proxy else host
+        return httpcore.URL(scheme=url.scheme, host=host, port=port, target=url.prefix + PATH)
+
+    @contextmanager
+    def _using(self, url: Url) -> Iterator[httpcore.ConnectionPool]:
+        with self._lock:
+            pool = self._pool = self._pool or self._open(url)
+            self._users += 1
+        try:
+            yield pool
+        finally:
+            with self._lock:
+                self._users -= 1
+                if self._closing and not self._users:
+                    pool.close()
+
+    def _open(self, url: Url) -> httpcore.ConnectionPool:
+        proxy = proxy_for(url)
+        self._proxy = proxy.name if proxy else ""
+        return httpcore.ConnectionPool(
+            tls_context(self.route, self._credential) if url.scheme == "https" else None,
+            proxy.settings if proxy else None,
+            max_connections=None,
+            keepalive_expiry=_KEEP_SECONDS,
+            network_backend=None if proxy else _Dialler(self.address or url.address.host),
+        )
