@@ -25,6 +25,7 @@ COMMANDS = {
     "audit": ("fleet", "show the server's audit log"),
     "schemes": ("schemes", "list the schemes and KEMs that are available, with sizes"),
     "rotate": ("maintenance", "replace the server's wrap keys and storage key"),
+    "vault": ("maintenance", "check the server's vault, or move its keys to another"),
     "backup": ("maintenance", "write a backup of the server's store"),
     "restore": ("maintenance", "bring the server's store back from a backup"),
     "confirm": (

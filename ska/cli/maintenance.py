@@ -1,4 +1,4 @@
-"""The commands that keep a key server going: rotate, backup and restore."""
+"""The commands that keep a key server going: rotate, vault, backup and restore."""
 
 import argparse
 import os
@@ -7,6 +7,7 @@ import time
 
 from ska.cli import options, output
 from ska.common import files
+from ska.errors import StorageError
 from ska.server import Server
 
 _NEW_KEYS = "The vault has new keys. Back it up now, and then the store."
@@ -23,6 +24,42 @@ def rotate(args: argparse.Namespace) -> None:
     with Server.open(options.server_dir(args)) as server:
         output.show(rotation.rotate(server)._asdict(), args.json)
     output.advise(args.json, _NEW_KEYS)
+
+
+def vault_options(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", metavar="ACTION", required=True)
+    options.add_dir_and_json(actions.add_parser("check", help="use each of its current keys"))
+    move = actions.add_parser(
+        "move",
+        help="move its keys to another vault, and erase them from this one",
+        epilog="The server goes on serving. If this is cut short, run it again.",
+    )
+    target = move.add_mutually_exclusive_group(required=True)
+    target.add_argument(
+        "--kms", metavar="FILE", type=options.path, help="to the vault that this file describes"
+    )
+    target.add_argument("--embedded", action="store_true", help="to vault.json")
+    options.add_dir_and_json(move)
+
+
+def vault(args: argparse.Namespace) -> None:
+    from ska.server import moving
+    from ska.server.service import checks
+    from ska.server.vault import kms_config, pending
+
+    with Server.open(options.server_dir(args)) as server:
+        moved = moving.move(server, args.kms)._asdict() if args.action == "move" else {}
+        checks.check_vault(server.directory)
+        if pending.read(server.path):
+            raise StorageError("a move is unfinished; run `ska vault move` again")
+        kms = server.directory.kms
+    output.show({"vault": kms_config.kind(kms), "kms": kms and str(kms)} | moved, args.json)
+    if moved.get("keys_moved"):
+        output.advise(
+            args.json,
+            "Back up the new vault, and put that backup with your others.",
+            "Give any other node the new ska.toml, and the kms file with the files that it names.",
+        )
 
 
 def backup_options(parser: argparse.ArgumentParser) -> None:

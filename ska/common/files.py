@@ -14,6 +14,7 @@ from ska.errors import StorageError, Unavailable
 StrPath = str | os.PathLike[str]
 
 LOCK_SECONDS = 30.0
+DRAFT = ".draft"
 _PROBE_BYTES = 256 * 1024
 _held: set[str] = set()
 
@@ -152,8 +153,8 @@ class Locked:
         try:
             for name, data in files.items():
                 # One name for all drafts: what a crash leaves is gone with the next write.
-                _write(".draft", data, self._fd)
-                os.replace(".draft", name, src_dir_fd=self._fd, dst_dir_fd=self._fd)
+                _write(DRAFT, data, self._fd)
+                os.replace(DRAFT, name, src_dir_fd=self._fd, dst_dir_fd=self._fd)
             os.fsync(self._fd)
         except OSError as error:
             raise failure("write to", self.path, error) from None

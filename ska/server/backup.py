@@ -35,7 +35,7 @@ def _write(server: Server, stream: BinaryIO, name: str) -> Summary:
             current.protected,
         )
         # From the vault and not from memory: the backup is of no use unless the vault has it.
-        key = directory.vault.release(current.handle, current.protected)
+        key = directory.release(current.handle, current.protected)
         writer = Writer(stream, header, backup_file.header_key(directory.path), key)
         writer.keystone(SavedKeystone(directory.release_keystone(), records.decisions.meta().epoch))
         for table in backup_file.PLAIN_TABLES:

@@ -259,15 +259,12 @@ def render(
     listen: str | None = None,
     proxy_ca: str | None = None,
 ) -> str:
-    def optional(key: str, value: object, example: str) -> str:
-        return f"{key} = {_toml(str(value))}" if value else f'# {key} = "{example}"'
-
     values = {each.name: each.default for each in msgspec.structs.fields(Config)} | {
         "urls": _toml([str(read_server_url(url)) for url in urls]),
-        "listen": optional("listen", listen or (proxy_ca and _BEHIND_A_PROXY), "0.0.0.0:8443"),
-        "proxy_ca": optional("proxy_ca", proxy_ca, "system"),
-        "kms": optional("kms", kms, "/etc/ska/kms.toml"),
-        "database": optional("database", database, "postgresql://ska@db.example.org/ska"),
+        "listen": _optional("listen", listen or (proxy_ca and _BEHIND_A_PROXY), "0.0.0.0:8443"),
+        "proxy_ca": _optional("proxy_ca", proxy_ca, "system"),
+        "kms": kms_line(kms),
+        "database": _optional("database", database, "postgresql://ska@db.example.org/ska"),
         "allow_classic": _toml(allow_classic),
         "cost": cost,
         "format": Config.newest,
@@ -282,6 +279,14 @@ def load(directory: Path) -> Config:
     if not (directory / FILE).exists():
         raise ConfigError(f"there is no key server in {directory}; run `ska init`, or check --dir")
     return settings.load(directory / FILE, Config)
+
+
+def kms_line(kms: Path | None) -> str:
+    return _optional("kms", kms, "/etc/ska/kms.toml")
+
+
+def _optional(key: str, value: object, example: str) -> str:
+    return f"{key} = {_toml(str(value))}" if value else f'# {key} = "{example}"'
 
 
 def _toml(value: object) -> str:

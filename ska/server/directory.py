@@ -1,15 +1,19 @@
 """A server's directory, open: its settings, vault, store and CA."""
 
 import os
+import threading
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, TypeVar
+
+from msgspec import structs
 
 from ska.common import files
 from ska.common.clock import SYSTEM, Clock
 from ska.common.files import StrPath
-from ska.errors import ConfigError, StorageError
+from ska.errors import ConfigError, SkaError, StorageError
 from ska.protocol import labels
 from ska.protocol.crypto import kem
 from ska.protocol.crypto.secret import Secret
@@ -24,10 +28,12 @@ from ska.server.store.database import Database
 from ska.server.store.records import Store, has_changed_heading
 from ska.server.store.rows import MetaRow
 from ska.server.store.tables import DamagedRecord
-from ska.server.vault import Vault, kinds
+from ska.server.vault import KeyLost, Vault, kinds, pending
 
 if TYPE_CHECKING:
     from ska.common.pki import CertificateAuthority
+
+T = TypeVar("T")
 
 CA = "ca.pem"
 CA_KEY = "ca.key"
@@ -44,13 +50,16 @@ class Directory:
         self.clock = clock
         self.config = config.load(path)
         with ExitStack() as stack:
-            self.vault = stack.enter_context(closing(open_vault(path, self.config)))
+            in_use = with_vault_in_use(path, self.config)
+            self.kms = in_use.kms
+            self.vault = stack.enter_context(closing(open_vault(path, in_use)))
             database = stack.enter_context(closing(open_database(path, self.config)))
             self._keystone: Keystone | None = None
             self._keys: dict[bytes, Secret] = {}
             self._upgrade(database)
             self.store, meta = self._open_store(database)
             self.deployment = meta.deployment
+            self._pointer, self._following = meta.keystone, threading.Lock()
             self._resources = stack.pop_all()
 
     def now(self) -> int:
@@ -62,10 +71,37 @@ class Directory:
         self._keystone = self._keystone or self.release_keystone()
 
     def release_keystone(self) -> Keystone:
-        # From the store each time, as a restore may have put it into the vault again.
+        """This also proves that `vault` is the one that the store means."""
+        pointer = self.follow_move()
+        return Keystone.release(self.vault, check_key(self.path), pointer)
+
+    def follow_move(self) -> bytes:
+        """Take up the vault that the keys have moved to, if any. Return the keystone's pointer."""
         with self.store.reading() as records:
             pointer = records.decisions.meta().keystone
-        return Keystone.release(self.vault, check_key(self.path), pointer)
+        if pointer == self._pointer:
+            return pointer
+        # A restore may have put the keystone into the same vault again.
+        with self._following:
+            in_use = with_vault_in_use(self.path, config.load(self.path))
+            if in_use.kms != self.kms:
+                vault = self._resources.enter_context(closing(open_vault(self.path, in_use)))
+                self.kms, self.vault = in_use.kms, vault
+        try:
+            Keystone.release(self.vault, check_key(self.path), pointer)
+        except KeyLost as error:
+            raise KeyLost(
+                "the keys seem to have moved to another vault, so give this node the ska.toml and "
+                f"the kms file of the node that moved them; {error}"
+            ) from None
+        self._pointer = pointer
+        return pointer
+
+    def unwrap(self, items: Sequence[tuple[str, str, bytes]]) -> tuple[list[Secret], Secret]:
+        return self._across_a_move(lambda vault: vault.unwrap(items))
+
+    def release(self, handle: str, protected: bytes) -> Secret:
+        return self._across_a_move(lambda vault: vault.release(handle, protected))
 
     def key(self, label: bytes) -> Secret:
         """Return one of the keys that come from the keystone."""
@@ -106,6 +142,16 @@ class Directory:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _across_a_move(self, use: Callable[[Vault], T]) -> T:
+        vault = self.vault
+        try:
+            return use(vault)
+        except KeyLost:
+            self.follow_move()
+            if self.vault is vault:
+                raise
+        return use(self.vault)
+
     def _upgrade(self, database: Database) -> None:
         # In this order, as another process may migrate and mark in between.
         was_tagged, heading = keystone.has_note(self.path), read_heading(self.path, database)
@@ -129,7 +175,7 @@ class Directory:
 
     def _open_store(self, database: Database) -> tuple[Store, MetaRow]:
         if note := keystone.read_note(self.path):
-            store = Store(database, note.row_key, self.vault)
+            store = Store(database, note.row_key, self)
             with suppress(DamagedRecord), store.reading() as records:
                 return store, records.decisions.meta()
         # This node is new to the store, or the store is not sound.
@@ -137,11 +183,25 @@ class Directory:
             check_deployment(self.path, heading.deployment)
         pointer = schema.unverified_keystone(database)
         note = Keystone.release(self.vault, check_key(self.path), pointer).note
-        store = Store(database, note.row_key, self.vault)
+        store = Store(database, note.row_key, self)
         with store.reading() as records:
             meta = records.decisions.meta()
         keystone.write_note(self.path, note)
         return store, meta
+
+
+def with_vault_in_use(path: Path, settings: Config) -> Config:
+    """A move between vaults changes the store before it changes `ska.toml`."""
+    if (move := pending.read(path)) and read_pointer(path, settings) == move.pointer:
+        return structs.replace(settings, kms=move.target.kms)
+    return settings
+
+
+def read_pointer(path: Path, settings: Config) -> object:
+    """Return the store's pointer to the keystone, unverified, or None if it cannot be read."""
+    with suppress(SkaError), closing(open_database(path, settings)) as database:
+        return schema.unverified_keystone(database)
+    return None
 
 
 def open_vault(path: Path, settings: Config) -> Vault:

@@ -52,7 +52,7 @@ class Keystone(NamedTuple):
 
     @property
     def handle(self) -> str:
-        return unpack(_Pointer, self.pointer).handle
+        return handle_of(self.pointer)
 
     def key(self, label: bytes) -> Secret:
         return derive(self.secret, label)
@@ -66,6 +66,10 @@ class _Pointer(NamedTuple):
     handle: str
     protected: bytes
     check: bytes
+
+
+def handle_of(pointer: bytes) -> str:
+    return unpack(_Pointer, pointer).handle
 
 
 class Note(NamedTuple):

@@ -5,6 +5,7 @@ import shutil
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -56,6 +57,7 @@ def check(path: StrPath, file: StrPath) -> Summary:
 def restore(path: StrPath, file: StrPath, *, clock: Clock = SYSTEM) -> Restored:
     """Restore all or nothing. `ska serve` may be running."""
     path = Path(path).absolute()
+    pointer = directory.read_pointer(path, config.load(path))
     with _opened(path, file) as (settings, vault, source):
         source.verify()
         # The backup's keys may have been retired since, so all are replaced.
@@ -67,6 +69,8 @@ def restore(path: StrPath, file: StrPath, *, clock: Clock = SYSTEM) -> Restored:
             raise
         try:
             with Locked(path):
+                if pointer and directory.read_pointer(path, settings) not in (pointer, None):
+                    raise KeyLost("the keys have just moved to another vault; restore again")
                 restored = job.run()
         except BaseException:
             if not job.may_have_committed:
@@ -94,7 +98,7 @@ def confirm(server: Server, wanted: Iterable[str] | None = None) -> list[str]:
 
 @contextmanager
 def _opened(path: Path, file: StrPath) -> Iterator[tuple[Config, Vault, Reader]]:
-    settings = config.load(path)
+    settings = directory.with_vault_in_use(path, config.load(path))
     with ExitStack() as stack:
         vault = stack.enter_context(closing(directory.open_vault(path, settings)))
         try:
@@ -104,8 +108,19 @@ def _opened(path: Path, file: StrPath) -> Iterator[tuple[Config, Vault, Reader]]
         if not stream.seekable():
             raise InputError(f"{file} is a pipe, and a backup is read twice; save it to a file")
         deployment, key = directory.read_deployment(path), backup_file.header_key(path)
-        source = Reader(stream, str(file), deployment, key, vault)
+        listed = partial(_listed_key, path, settings, vault)
+        source = Reader(stream, str(file), deployment, key, vault, listed)
         yield settings, vault, source
+
+
+def _listed_key(
+    path: Path, settings: Config, vault: Vault, generation: int
+) -> StorageKeyRow | None:
+    with suppress(SkaError), closing(directory.open_database(path, settings)) as db:
+        if note := keystone.read_note(path):
+            with Store(db, note.row_key, vault).reading() as records:
+                return records.storage_keys.rows.get(generation)
+    return None
 
 
 class _Job:
@@ -126,9 +141,7 @@ class _Job:
     def _find_keystone(self) -> Keystone:
         """Take the one in use, or else the backup's, which goes into the vault again if need be."""
         note, saved = keystone.read_note(self._path), self._source.keystone()
-        in_store = None
-        with suppress(SkaError), closing(directory.open_database(self._path, self._settings)) as db:
-            in_store = schema.unverified_keystone(db)
+        in_store = directory.read_pointer(self._path, self._settings)
         key = directory.check_key(self._path)
         for pointer in filter(
             None, (note and note.pointer, in_store, saved and saved.keystone.pointer)

@@ -19,12 +19,14 @@ def rotate(server: Server) -> Rotated:
     directory = server.directory
     store = directory.store
     # An old key that the vault lacks should stop the rotation before it changes anything.
+    pointer = directory.release_keystone().pointer
     store.unlock()
     with store.reading() as records:
         kems = sorted({*server.config.scheme(None).wrap_kems, *records.wrap_keys.kems()})
     keys, now = NewKeys.make(directory.vault, kems), directory.now()
 
     def install(records: Records) -> int:
+        records.check_unmoved(pointer)
         keys.install(records, now)
         records.decisions.add(now, "rotation")
         records.audit.add(now, "rotated", "", f"storage key, wrap keys {' '.join(kems)}")

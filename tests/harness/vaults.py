@@ -100,6 +100,8 @@ class Transit(Service):
         return self.ask("POST", "auth/token/create", policies=["ska"])["auth"]["client_token"]
 
     def names(self):
+        # Vault answers 404 for an empty list.
+        self.ask("POST", "transit/keys/other")
         return set(self.ask("LIST", "transit/keys")["data"]["keys"])
 
     @contextmanager

@@ -10,7 +10,7 @@ Links and wrap keys are left out, as a restore voids the former and replaces the
 import hmac
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -25,9 +25,9 @@ from ska.server.store import migrations, tables
 from ska.server.store.database import Row
 from ska.server.store.devices import DeviceKeys
 from ska.server.store.migrations import Named
-from ska.server.store.rows import ACTIVE, SUSPENDED, DeviceRow, EventRow, IdentityRow
+from ska.server.store.rows import ACTIVE, SUSPENDED, DeviceRow, EventRow, IdentityRow, StorageKeyRow
 from ska.server.store.schema import FORMAT
-from ska.server.vault import Vault, VaultUnavailable
+from ska.server.vault import KeyLost, Vault, VaultUnavailable
 
 _MAGIC = b"SKA backup\n"
 _DEVICES, _EVENTS, _END = b"devices", b"events", b"end"
@@ -152,8 +152,15 @@ class Reader:
     """A backup of `deployment`. Each pass reads and authenticates the file from its start."""
 
     def __init__(
-        self, stream: BinaryIO, name: str, deployment: bytes, key: Secret, vault: Vault
+        self,
+        stream: BinaryIO,
+        name: str,
+        deployment: bytes,
+        key: Secret,
+        vault: Vault,
+        listed: Callable[[int], StorageKeyRow | None] = lambda _: None,
     ) -> None:
+        """`listed` gives the store's row of a storage key, which may have moved between vaults."""
         self._stream = stream
         self.name = name
         if stream.read(len(_MAGIC)) != _MAGIC:
@@ -171,16 +178,25 @@ class Reader:
             )
         self._start = stream.tell()
         self._vault = vault
+        self._listed = listed
         self._key = self.release_key()
 
     def release_key(self) -> Secret:
         try:
-            return self._vault.release(self.header.handle, self.header.protected)
+            return self._release_key()
         except VaultUnavailable as error:
             raise VaultUnavailable(
                 f"cannot open {self.name}, which needs the vault as it was when the backup was "
                 f"made, or up to backup_days later: {error}"
             ) from None
+
+    def _release_key(self) -> Secret:
+        try:
+            return self._vault.release(self.header.handle, self.header.protected)
+        except KeyLost:
+            if not (row := self._listed(self.header.generation)):
+                raise
+        return self._vault.release(row.handle, row.protected)
 
     def verify(self) -> tuple[Summary, list[str]]:
         """Also return the names of the devices that were damaged before they were saved."""

@@ -47,16 +47,18 @@ class NewKeys(NamedTuple):
 
 def enable(directory: Directory, scheme: Scheme) -> tuple[WrapKey, ...]:
     """Make the server ready for devices of `scheme`, and return its current wrap keys."""
-    store, vault = directory.store, directory.vault
+    store = directory.store
     for kem in scheme.wrap_kems:
-        vault.check(kem)
+        directory.vault.check(kem)
     limit = exchange.request_limit(scheme)
     with store.reading() as records:
         missing = [kem for kem in scheme.wrap_kems if not records.wrap_keys.find(kem)]
         ready = not missing and records.decisions.meta().request_limit >= limit
     if not ready:
+        pointer, vault = directory.release_keystone().pointer, directory.vault
         made = {kem: vault.create_wrap_key(kem) for kem in missing}
         with store.writing() as records:
+            records.check_unmoved(pointer)
             records.raise_request_limit(limit)
             surplus = [key[0] for kem, key in made.items() if not records.wrap_keys.add(kem, *key)]
         for handle in surplus:

@@ -17,13 +17,13 @@ def check_store(directory: Directory) -> None:
 
 def check_vault(directory: Directory) -> None:
     """Use each current key, as the next enrolment would."""
+    directory.release_keystone()
     vault = directory.vault
     with directory.store.reading() as records:
         storage = records.storage_keys.current()
         keys = records.wrap_keys.current(records.wrap_keys.kems())
         handles = records.wrap_keys.handles(key.id for key in keys)
     vault.release(storage.handle, storage.protected)
-    directory.release_keystone()
     share = Secret(os.urandom(KEY_BYTES))
     boxes = {key.kem: shares.wrap(key, share, b"", 0) for key in keys}
     try:

@@ -49,7 +49,7 @@ class Granter:
             handles = records.wrap_keys.handles(terms.wrap_key_ids)
         with self._observer.stage(stages.UNWRAP):
             items = [(handles[kem], kem, data) for kem, data in proposal.vault_inputs(scheme)]
-            opened, root = directory.vault.unwrap(items)
+            opened, root = directory.unwrap(items)
             combined = exchange.combine_shares(scheme, proposal, opened, fingerprint, prior)
         # One heavy derivation at a time bounds a worker's memory in a rush.
         with self._costly if terms.cost.is_heavy else nullcontext():

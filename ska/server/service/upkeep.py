@@ -47,6 +47,9 @@ class Upkeep:
         directory = self._directory
         with directory.store.reading() as records:
             due = records.due_keys(readings.surely_past, directory.config.backup_days * DAY)
+        if due:
+            # Another vault than the store's would call each key gone, and erase none.
+            directory.release_keystone()
         for row in due:
             directory.vault.destroy(row.handle)
             with directory.store.writing() as records:

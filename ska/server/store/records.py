@@ -30,7 +30,7 @@ from ska.server.store.tables import (
     Session,
 )
 from ska.server.store.wrap_keys import WrapKeys
-from ska.server.vault import Vault
+from ska.server.vault import KeyLost, Releaser
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ _BATCH = 1000
 
 
 class Records:
-    def __init__(self, session: Session, vault: Vault, released: dict[int, Secret]) -> None:
+    def __init__(self, session: Session, vault: Releaser, released: dict[int, Secret]) -> None:
         self.session = session
         self.decisions = Decisions(session)
         self.storage_keys = StorageKeys(session, vault, released)
@@ -174,6 +174,11 @@ class Records:
             self.storage_keys.rows.remove(row)
             self.audit.add(now, "key erased", "", "a storage key")
 
+    def check_unmoved(self, pointer: bytes) -> None:
+        """New keys are of no use unless the keystone is still where it was when they were made."""
+        if self.decisions.meta(lock=True).keystone != pointer:
+            raise KeyLost("the keys have just moved to another vault; run the command again")
+
     def check_keys(self) -> None:
         for rows in self._key_tables():
             if not all(each.sound for each in rows.survey()):
@@ -210,7 +215,7 @@ def has_changed_heading(database: Database, row_key: Secret, ours: Callable[[], 
 class Store:
     """Thread-safe. `row_key` authenticates the rows, and the vault's keys seal their secrets."""
 
-    def __init__(self, database: Database, row_key: Secret, vault: Vault) -> None:
+    def __init__(self, database: Database, row_key: Secret, vault: Releaser) -> None:
         self.database = database
         self._row_key = row_key
         self._vault = vault

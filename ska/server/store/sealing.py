@@ -12,7 +12,7 @@ from ska.protocol.crypto.symmetric import seal, unseal
 from ska.protocol.encoding import join, number, split
 from ska.server.store.rows import StorageKeyRow
 from ska.server.store.tables import STORAGE_KEYS, DamagedRecord, Rows, Session
-from ska.server.vault import Vault
+from ska.server.vault import Releaser, Vault
 
 RowKey = tuple[bytes | int, ...]
 
@@ -34,7 +34,7 @@ class NewKey(NamedTuple):
 
 
 class StorageKeys:
-    def __init__(self, session: Session, vault: Vault, released: dict[int, Secret]) -> None:
+    def __init__(self, session: Session, vault: Releaser, released: dict[int, Secret]) -> None:
         self.rows = Rows(session, STORAGE_KEYS)
         self._vault = vault
         self._released = released

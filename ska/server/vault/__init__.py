@@ -25,7 +25,13 @@ def outage() -> Iterator[None]:
         raise VaultUnavailable(str(error)) from None
 
 
-class Vault(Protocol):
+class Releaser(Protocol):
+    """All that the store needs of a vault."""
+
+    def release(self, handle: str, protected: bytes) -> Secret: ...
+
+
+class Vault(Releaser, Protocol):
     """Thread-safe and blocking. A handle names a key, and is no secret."""
 
     def check(self, kem_name: str) -> None:
@@ -39,8 +45,6 @@ class Vault(Protocol):
 
     def protect(self, storage_key: Secret) -> tuple[str, bytes]:
         """Return a new handle, and what `release` needs besides. The store keeps both."""
-
-    def release(self, handle: str, protected: bytes) -> Secret: ...
 
     def destroy(self, handle: str) -> None:
         """Erase all that the vault holds of a key. One that is already gone is no error."""

@@ -8,6 +8,7 @@ is enough, which modules agree on, as they do not on who picks GCM's nonce.
 import os
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -28,7 +29,6 @@ T = TypeVar("T")
 
 _CBC: dict[str, Any] = {"mechanism": Mechanism.AES_CBC, "mechanism_param": bytes(16)}
 _UNREADABLE = {Attribute.PRIVATE: True, Attribute.SENSITIVE: True, Attribute.EXTRACTABLE: False}
-_PATIENCE_SECONDS = 10
 
 
 class _Login:
@@ -114,17 +114,32 @@ class Hsm:
         """The login is the process's, and ends with it."""
 
     def _run(self, work: Callable[[pkcs11.Session], T]) -> T:
-        if not _LOGIN.turn.acquire(timeout=_PATIENCE_SECONDS):
-            raise VaultUnavailable(
-                f"{self} did not answer in {_PATIENCE_SECONDS} s; check it and its connection"
-            )
+        """A call has its own thread, as a module may hang.
+
+        It may also leave errors in OpenSSL's queue, which would fail this thread's next use of TLS.
+        """
+        seconds = self._settings.timeout
+        result: Future[T] = Future()
+
+        def call() -> None:
+            if _LOGIN.turn.acquire(timeout=seconds):
+                try:
+                    result.set_result(_LOGIN.run(self._settings, work))
+                except Exception as error:
+                    result.set_exception(error)
+                finally:
+                    _LOGIN.turn.release()
+
+        threading.Thread(target=call, daemon=True).start()
         try:
             with outage():
-                return _LOGIN.run(self._settings, work)
+                return result.result(seconds)
         except PKCS11Error as error:
             raise self._explain(error) from None
-        finally:
-            _LOGIN.turn.release()
+        except TimeoutError:
+            raise VaultUnavailable(
+                f"{self} did not answer in {seconds:g} s; check it, or raise `timeout` in its file"
+            ) from None
 
     def _explain(self, error: PKCS11Error) -> VaultUnavailable:
         module, cause = self._settings.module, " ".join(str(error).split()) or type(error).__name__

@@ -98,7 +98,7 @@ class Client:
         if isinstance(error, ssl.SSLError | ConnectionResetError | BrokenPipeError):
             return (
                 f"broke off the connection ({getattr(error, 'reason', None) or 'reset'}); "
-                "check that it speaks TLS 1.3 and accepts our certificate"
+                "check `url`, and that it speaks TLS 1.3 and accepts our certificate"
             )
         cause = getattr(error, "strerror", None) or type(error).__name__
         return f"is out of reach ({cause}); check that it is running"

@@ -22,6 +22,7 @@ _PIN = re.compile(r"[^\0-\x1f\ufffd]{1,256}")
 _KEY = re.compile(r"[0-9A-Fa-f]{64}|[0-9A-Za-z+/]{43}=")
 _PLAIN_ON_LOOPBACK = re.compile(r"http://(localhost|127(\.\d+){3}|\[::1\]):\d+/*", re.IGNORECASE)
 _SEGMENTS = r"/?(\w[\w.-]*/)*\w[\w.-]*/?"
+_Seconds = Annotated[float, Meta(gt=0, le=60, description="a number of seconds, up to 60")]
 _VaultPath = Annotated[
     str, Meta(pattern=rf"(?a)^({_SEGMENTS})\Z", description='a path in Vault, such as "team/ska"')
 ]
@@ -53,6 +54,7 @@ class Pkcs11Config(_File, frozen=True, kw_only=True):
     module: Path
     token: Annotated[str, Meta(min_length=1, max_length=32, description="a token's label")]
     pin_file: Path
+    timeout: _Seconds = 10
 
     def pin(self) -> Secret:
         form = "the user's PIN in UTF-8, and no more; correct it"
@@ -64,7 +66,7 @@ class Pkcs11Config(_File, frozen=True, kw_only=True):
 
 class HttpsConfig(_File, frozen=True, kw_only=True):
     url: str
-    timeout: Annotated[float, Meta(gt=0, le=60, description="a number of seconds, up to 60")] = 5
+    timeout: _Seconds = 5
     ca: Path | None = None
     certificate: Path | None = None
     key: Path | None = None
@@ -115,7 +117,7 @@ class HttpsConfig(_File, frozen=True, kw_only=True):
 
 class TransitConfig(HttpsConfig, frozen=True, kw_only=True):
     mount: _VaultPath = "transit"
-    namespace: _VaultPath | None = None
+    namespace: _VaultPath = ""
 
     def __post_init__(self) -> None:
         _ = self.origin

@@ -17,7 +17,7 @@ _MISFITS = ValueError, LookupError, TypeError, AttributeError, RecursionError
 _ABSENT = "encryption key not found", "no existing key named", "could not delete key; not found"
 _WRONG = "message authentication failed", "invalid ciphertext", "disallowed by policy (too old)"
 _REMEDIES = {
-    403: "check that the token has not expired, and that its policy allows this",
+    403: "check that the token has not expired, and that its policy allows this on that `mount`",
     404: "check `mount` and `namespace`, and that Transit is enabled there",
     503: "unseal it, or wait for it to have an active node",
 }
