@@ -1,8 +1,8 @@
 #!/bin/bash
-# The proxies that tests/networks runs. They are unpacked and not installed, so no service starts.
+# The proxies that tests/networks runs. Those with a service are unpacked, so that none starts.
 set -euo pipefail
 DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=600 install -y --no-install-recommends \
-    curl liblua5.3-0 libopentracing-c-wrapper0 libpcre2-8-0 tinyproxy-bin
+    liblua5.3-0 libopentracing-c-wrapper0 libpcre2-8-0 tinyproxy-bin
 
 proxies=${XDG_CACHE_HOME:-$HOME/.cache}/ska/proxies
 if [[ ! -d $proxies ]]; then

@@ -17,6 +17,7 @@ from ska.device.home.state import Recovery, State, Trust
 from ska.device.refusals import NeverSent
 from ska.errors import Refused, SkaError
 from ska.protocol import admin, calls, envelope, labels, messages, operations, rejoin
+from ska.protocol.claims import WIREGUARD, Claim
 from ska.protocol.crypto.symmetric import seal, unseal
 from ska.protocol.envelope import Receipt, Status
 from ska.protocol.identity import Signed
@@ -101,8 +102,11 @@ def conversation(lab):
     rekey = record(lambda device: device.rekey())
     alice.session("bob"), bob.session("alice")
     sync = record(lambda device: device.sync({"bob": [Output("wireguard", "wg0", "fresh", "")]}))
+    claim = Claim(WIREGUARD, "alice", bytes(range(32)))
+    claims = record(lambda device: device.claims([claim], [claim._replace(name="")]))
     acts = {"lookup": offer, "offer": offer, "fetch": fetch, "renew": renew, "sync": sync}
     acts |= {"papers": upgrade, "cards": upgrade, "wrap keys": rekey, "rekey": rekey}
+    acts["claims"] = claims
     assert {*acts, "admin"} == set(operations.NAMES.values())
     return acts
 

@@ -271,19 +271,24 @@ def typed(lab):
 
 def forwarded_addresses(_lab):
     def header(data):
-        with suppress(forwarding.BadHeader):
-            if found := forwarding.read_header(data):
-                assert found.length <= len(data)
-                assert not found.client or ipaddress.ip_address(found.client)
-                # However the bytes are cut up, they give the same header.
-                assert forwarding.read_header(data[: len(data) // 2]) in (None, found)
+        found = forwarding.read_header(data)
+        if not (found and found.length):
+            raise forwarding.BadHeader
+        assert found.length <= len(data)
+        assert not found.client or ipaddress.ip_address(found.client)
+        # However the bytes are cut up, they give the same header.
+        assert forwarding.read_header(data[: len(data) // 2]) in (None, found)
 
     def hops(data):
         client = forwarding.first_stranger(text(data).split(","), lambda ip: ip.startswith("10."))
-        assert not client or ipaddress.ip_address(client)
+        if not client:
+            raise forwarding.BadHeader
+        assert ipaddress.ip_address(client)
 
     binary = b"\r\n\r\n\0\r\nQUIT\n\x21\x11\0\x0c" + bytes(range(12))
     return {
-        "PROXY": Case(header, [binary, b"PROXY TCP6 2001:db8::1 ::1 1024 443\r\nPOST"]),
-        "hops": Case(hops, [b"192.0.2.1:80, [2001:db8::1]:1, 10.0.0.1"]),
+        "PROXY": Case(
+            header, [binary, b"PROXY TCP6 2001:db8::1 ::1 1024 443\r\nPOST"], forwarding.BadHeader
+        ),
+        "hops": Case(hops, [b"192.0.2.1:80, [2001:db8::1]:1, 10.0.0.1"], forwarding.BadHeader),
     }

@@ -9,6 +9,12 @@ from tests.networks.proxies import Tinyproxy
 from tests.networks.support import serving, use_everything
 
 
+@pytest.fixture(autouse=True)
+def _no_exceptions(monkeypatch):
+    """`bench` sets this, and other tests run it in this process."""
+    monkeypatch.delenv("no_proxy", raising=False)
+
+
 @pytest.mark.parametrize(("scheme", "other"), [("https", "http"), ("http", "https")])
 def test_a_fleet_works_through_tinyproxy(deploy, tmp_path, monkeypatch, scheme, other):
     site, variable = serving(deploy, scheme).start(), f"{scheme.upper()}_PROXY"

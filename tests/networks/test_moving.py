@@ -14,6 +14,7 @@ from ska.protocol.invite import Invite
 from tests.core.support import change_state, state_of
 from tests.harness import Deployment
 from tests.harness.commands import ska_json
+from tests.harness.services import wait_for
 from tests.harness.transports import Direct, Through
 from tests.networks.support import answering, listening, relay, restart, serving
 
@@ -142,14 +143,15 @@ def test_so_does_a_dead_address_of_a_name(live, dead, monkeypatch):
 
 def test_a_node_that_is_only_slow_is_not_sent_past(live, monkeypatch):
     """A second copy of a call could come late, and be taken for a thief's."""
-    monkeypatch.setattr(network, "_SILENCE_SECONDS", 1)
+    monkeypatch.setattr(network, "_SILENCE_SECONDS", 2)
     recording = []
 
     def slow(connection):
         if connection.recv(4, socket.MSG_PEEK) == b"GET ":
             answering(405, b"")(connection)
         else:
-            time.sleep(3)
+            wait_for(lambda: recording and len(recording[0]) > 1, "the other node to answer")
+            time.sleep(2.5)
             answering(200, b"slow")(connection)
 
     with listening(slow) as first, listening(relay(live.port, recording)) as second:
@@ -167,6 +169,7 @@ def test_a_node_that_is_only_slow_is_not_sent_past(live, monkeypatch):
         (403, "a proxy"),
         (404, "path"),
         (413, "larger"),
+        (504, "70 seconds"),
     ],
 )
 def test_a_site_that_is_not_the_server_is_named_and_not_quoted(site, status, cause):

@@ -103,6 +103,9 @@ def _of_proxy(url: str, proxy: str, status: str) -> Failed:
         advice = "give its user and password there, as in http://USER:PASSWORD@HOST:PORT"
     elif status == "413":
         advice = "have it allow larger requests"
+    elif status == "504":
+        advice = "check that it reaches `ska serve`, and waits 70 seconds for an answer"
+        rounds = _ROUNDS
     elif status.startswith("5"):
         advice, rounds = "check that `ska serve` is running, and that the proxy reaches it", _ROUNDS
     message = f"{proxy or 'a proxy'} answered for {url} with HTTP status {status}; {advice}"
