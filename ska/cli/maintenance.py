@@ -10,7 +10,7 @@ from ska.common import files
 from ska.errors import StorageError
 from ska.server import Server
 
-_NEW_KEYS = "The vault has new keys. Back it up now, and then the store."
+_NEW_KEYS = "The vault has new keys. Back it up now, unless it is a key file, and then the store."
 
 
 def rotate_options(parser: argparse.ArgumentParser) -> None:

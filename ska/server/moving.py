@@ -17,6 +17,7 @@ from msgspec import structs
 from ska.common import files, settings
 from ska.common.files import Locked, StrPath
 from ska.errors import ConfigError, InputError, SkaError, Unavailable
+from ska.protocol.crypto.secret import Secret
 from ska.protocol.shares import WrapKey
 from ska.server import backup, config, directory, keystone
 from ska.server.admin.facade import Server
@@ -95,7 +96,7 @@ def _switch(server: Server, folder: Locked, kms: Path | None) -> None:
         old = store.transact(_Keys.read)
         for row in old.wrap:
             target.check(row.kem)
-        portable = isinstance(source, LocalVault) and isinstance(target, LocalVault)
+        portable = isinstance(source, LocalVault)
         if not portable:
             with store.reading() as records:
                 _check_no_invites(records, now)
@@ -139,11 +140,20 @@ class _Copier:
         self._source, self._target, self._record, self._folder = source, target, record, folder
 
     def storage_key(self, row: StorageKeyRow) -> StorageKeyRow:
-        handle, protected = self._copy(row.handle, row.protected, row.retired)
+        if not (key := self._release(row.handle, row.protected, row.retired)):
+            return row
+        handle, protected = self._target.protect(key)
+        self._note(handle)
+        if self._target.release(handle, protected) != key:
+            raise _unfaithful()
         return row._replace(handle=handle, protected=protected)
 
     def wrap_key(self, row: WrapKeyRow) -> WrapKeyRow:
-        return row._replace(handle=self._copy(row.handle, b"", row.retired)[0])
+        if not (key := self._release(row.handle, b"", row.retired)):
+            return row
+        self._note(handle := self._target.import_wrap_key(row.kem, key))
+        checks.check_wrap_keys(self._target, [WrapKey(row.kem, row.public)], {row.kem: handle})
+        return row._replace(handle=handle)
 
     def new_wrap_key(self, kem: str) -> WrapKeyRow:
         handle, public = self._target.create_wrap_key(kem)
@@ -159,19 +169,14 @@ class _Copier:
             raise _unfaithful()
         return made.pointer
 
-    def _copy(self, handle: str, protected: bytes, retired: int | None) -> tuple[str, bytes]:
+    def _release(self, handle: str, protected: bytes, retired: int | None) -> Secret | None:
         try:
-            key = self._source.release(handle, protected)
+            return self._source.release(handle, protected)
         except KeyLost:
             if retired is None:
                 raise
-            # Its erasure was cut short, and the server's upkeep will drop the row.
-            return handle, protected
-        copy = self._target.protect(key)
-        self._note(copy[0])
-        if self._target.release(*copy) != key:
-            raise _unfaithful()
-        return copy
+        # Its erasure was cut short, and the server's upkeep will drop the row.
+        return None
 
     def _note(self, handle: str) -> None:
         self._record.target.handles.append(handle)
@@ -240,7 +245,7 @@ def _edited_settings(path: Path, kms: Path | None) -> bytes:
 def _check_no_invites(records: Records, now: int) -> None:
     if count := records.devices.count_open_invites(now):
         raise InputError(
-            f"wrap keys can neither leave nor enter Cosmian KMS, so the move replaces them, and "
+            f"wrap keys cannot leave Cosmian KMS, so the move replaces them, and "
             f"{count} open invites or tokens need the old ones; use or revoke those first"
         )
 

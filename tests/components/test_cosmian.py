@@ -117,7 +117,8 @@ def test_no_key_can_be_exported(tmp_path, softhsm):
 
         assert exports("control") == [None] * 6
         assert len(handles(server)) == 4
-        for handle in handles(server):
+        imported = server.directory.vault.import_wrap_key("ML-KEM-768", Secret(os.urandom(64)))
+        for handle in (imported, *handles(server)):
             loosen(handle, owner=False)
             assert None not in exports(handle, owner=False)
             assert exports(handle) == ["Not_Extractable"] * 6

@@ -10,6 +10,7 @@ import pytest
 
 from ska.errors import ConfigError, ProtocolError, Unavailable
 from ska.protocol import shares
+from ska.protocol.crypto.kem import find
 from ska.protocol.crypto.secret import Secret
 from ska.protocol.shares import WrapKey
 from ska.server import restore, rotation
@@ -86,6 +87,15 @@ def test_the_largest_batch_comes_back_in_order_after_reopening(vault, open_vault
     items = [(handle, key.kem, box) for (handle, key), box in zip(keys, boxes, strict=True)]
     with closing(open_vault()) as reopened:
         assert unwrap(reopened, *items) == list(sent)
+
+
+@pytest.mark.parametrize("kem", KEMS)
+def test_an_imported_key_opens_its_shares_until_it_is_destroyed(holder, vault, kem):
+    private, public = find(kem).generate(os.urandom)
+    handle, (share, box) = vault.import_wrap_key(kem, private), wrap(WrapKey(kem, public))
+    assert unwrap(vault, (handle, kem, box)) == [share]
+    vault.destroy(handle)
+    assert_erased(holder, lambda: unwrap(vault, (handle, kem, box)))
 
 
 def test_each_unwrap_draws_a_new_root_key(vault):

@@ -38,22 +38,32 @@ def test_a_serving_deployment_tours_the_vaults_and_loses_nothing(deploy, keyfile
     assert [event for event, _ in site.events()].count("vault moved") == 4
 
 
-def test_cosmian_gets_and_gives_all_but_wrap_keys(deploy, kms, keyfile):
-    site = deploy()
-    alice = site.enrol()
-    for target in (kms, keyfile):
-        invite, stored = site.invite(), site.dump()
-        with pytest.raises(InputError, match="1 open invites"):
-            moving.move(site.server, target.config)
-        assert site.dump() == stored
-        bob = site.use(invite)
-        old, keys = site.directory.vault, site.query("SELECT handle, protected FROM storage_keys")
-        moving.move(site.server, target.config)
-        with pytest.raises(KeyLost):
-            old.release(*keys[0])
-        alice.rekey()
-        agree(alice, bob)
-        agree(site.enrol(), alice)
+def test_cosmian_takes_every_key_and_gives_all_but_wrap_keys(site, kms, keyfile):
+    alice, invite = site.enrol(), site.invite()
+    moving.move(site.server, kms.config)
+    alice.rekey()
+    stored = site.dump()
+    with pytest.raises(InputError, match="1 open invites"):
+        moving.move(site.server, keyfile.config)
+    assert site.dump() == stored
+    bob, cosmian = site.use(invite), site.directory.vault
+    [key] = site.query("SELECT handle, protected FROM storage_keys")
+    moving.move(site.server, keyfile.config)
+    with pytest.raises(KeyLost):
+        cosmian.release(*key)
+    alice.rekey()
+    agree(alice, bob)
+    agree(site.enrol(), alice)
+
+
+def test_a_key_whose_erasure_was_cut_short_holds_up_neither_move_nor_upkeep(deploy, keyfile):
+    site = deploy(backup_days=0)
+    rotation.rotate(site.server)
+    retired = "SELECT handle FROM wrap_keys WHERE retired IS NOT NULL"
+    site.directory.vault.destroy(site.query(retired)[0][0])
+    assert moving.move(site.server, keyfile.config).keys_moved == 6
+    keep_up(site, 3 * DAY, step=DAY // 2)
+    assert not site.query(retired)
 
 
 def test_the_backup_of_a_move_brings_back_a_lost_store(deploy, keyfile):
@@ -94,10 +104,11 @@ def test_a_key_file_is_replaced_and_another_node_follows_once_it_is_told(deploy,
     agree(site.use(invite), alice)
 
 
-@pytest.mark.parametrize("then", ["finish", "go back"])
-def test_a_killed_move_leaves_a_working_server_and_can_be_run_again(site, keyfile, then):
+@pytest.mark.parametrize(("store", "then"), [("sqlite", "go back"), ("postgres", "finish")])
+def test_a_killed_move_leaves_a_working_server_and_can_be_run_again(deploy, keyfile, store, then):
+    site = deploy(f"embedded-{store}")
     alice, ends, kills = site.enrol(), [None, keyfile.config], 0
-    for step in itertools.count(1 + (then == "finish"), 2):
+    for step in itertools.count(1, 3 if store == "sqlite" else 5):
         source, target = ends
         words = ["--kms", target] if target else ["--embedded"]
         killed = killing.was_killed("vault", "move", *words, "--dir", site.path, step=step)

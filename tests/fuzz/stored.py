@@ -3,6 +3,7 @@
 import io
 import json
 import os
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -23,7 +24,7 @@ from ska.protocol.encoding import join, number, split
 from ska.server import Server, backup, config, directory
 from ska.server.admin import backup_file
 from ska.server.store import libpq
-from ska.server.vault import embedded, kmip, kms_config
+from ska.server.vault import KeyLost, embedded, https, kinds, kmip, kms_config
 from ska.server.vault.cosmian import CosmianVault
 from ska.server.vault.kmip import enum, field, structure
 from tests.fuzz.calls import conversation, seal_reply, settle
@@ -136,6 +137,29 @@ def kmip_answers(lab):
         message = structure("ResponseMessage", *(structure("BatchItem", *item) for item in items))
         cases[name] = Case(partial(read, use), [json.dumps(message).encode()])
     return cases
+
+
+def transit_answers(lab):
+    _kms_files(lab)
+    file = b'kind = "transit"\nurl = "https://127.0.0.1:1"\nca = "ca.pem"\ntoken_file = "token"'
+    keys, answers = kinds.open_vault(lab.scratch, lab.write("kms.toml", file)), []
+    lab.patch(https.Client, "send", lambda *_: answers[0])
+
+    def read(status, data):
+        answers[:] = [(status, data)]
+        handle, protected = keys.protect(Secret(bytes(32)))
+        keys.release(handle, protected)
+        keys.destroy(handle)
+
+    def read_refusal(data):
+        with suppress(KeyLost):
+            read(400, data)
+
+    good = {"data": {"plaintext": "A" * 43 + "=", "ciphertext": "vault:v1:AAAA"}}
+    return {
+        "answer": Case(partial(read, 200), [json.dumps(good).encode()]),
+        "refusal": Case(read_refusal, [b'{"errors": ["encryption key not found"]}']),
+    }
 
 
 def vault_file(lab):

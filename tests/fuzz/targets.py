@@ -19,6 +19,7 @@ TARGETS = {
     "forwarding": "protocol:forwarded_addresses",
     "kms-file": "stored:kms_file",
     "kmip": "stored:kmip_answers",
+    "transit": "stored:transit_answers",
     "vault": "stored:vault_file",
     "authority": "stored:authority",
     "backups": "stored:backups",

@@ -40,6 +40,9 @@ class Vault(Releaser, Protocol):
     def create_wrap_key(self, kem_name: str) -> tuple[str, bytes]:
         """Return the handle and the raw public key."""
 
+    def import_wrap_key(self, kem_name: str, private: Secret) -> str:
+        """Take a key that comes from another vault, and return its handle."""
+
     def unwrap(self, items: Sequence[tuple[str, str, bytes]]) -> tuple[list[Secret], Secret]:
         """Open each (handle, KEM, `shares.vault_input`), and draw a fresh root key."""
 

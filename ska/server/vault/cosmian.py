@@ -1,12 +1,16 @@
-"""The vault whose keys are made in Cosmian KMS and never leave it.
+"""The vault whose keys never leave Cosmian KMS.
 
 A key's owner can always make it exportable. So keys are made by an owner, if one is configured,
 who lets the serving user decrypt with them and destroy them, and nothing else.
 """
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
+
+from cryptography.hazmat.primitives.asymmetric import mlkem, x25519
+from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from ska.errors import ConfigError, Malformed
 from ska.protocol.crypto import kem
@@ -23,6 +27,11 @@ _KEMS = {
         enum("CryptographicAlgorithm", "ECDH"),
         structure("CryptographicDomainParameters", enum("RecommendedCurve", "CURVE25519")),
     ),
+}
+_LOADERS: dict[str, Callable[[bytes], PrivateKeyTypes]] = {
+    "ML-KEM-768": mlkem.MLKEM768PrivateKey.from_seed_bytes,
+    "ML-KEM-1024": mlkem.MLKEM1024PrivateKey.from_seed_bytes,
+    kem.X25519: x25519.X25519PrivateKey.from_private_bytes,
 }
 # A key is unusable until this date, so it lies further back than any clock is wrong.
 _ACTIVE = kmip.typed("ActivationDate", "DateTime", "2020-01-01T00:00:00Z")
@@ -65,6 +74,25 @@ class CosmianVault:
         if len(public) < size:
             raise kmip.garbled()
         return handle, public[-size:]
+
+    def import_wrap_key(self, kem_name: str, private: Secret) -> str:
+        if kem_name not in _LOADERS:
+            raise ConfigError(f"Cosmian KMS cannot import {kem_name} keys; choose another vault")
+        der = _LOADERS[kem_name](private.reveal()).private_bytes(
+            Encoding.DER, PrivateFormat.PKCS8, NoEncryption()
+        )
+        handle, kind = f"ska-wrap-{uuid.uuid4()}", enum("ObjectType", "PrivateKey")
+        block = structure(
+            "KeyBlock",
+            enum("KeyFormatType", "PKCS8"),
+            structure("KeyValue", field("KeyMaterial", der)),
+            _KEMS[kem_name][0],
+        )
+        attributes = kind, _ACTIVE, *_KEMS[kem_name], _usage(_DECRYPT), *_NO_EXPORT
+        key = structure("Attributes", *attributes), structure("PrivateKey", block)
+        look = operation("GetAttributes", _id(handle))
+        self._create(operation("Import", _id(handle), kind, *key), look, handle).check()
+        return handle
 
     def unwrap(self, items: Sequence[tuple[str, str, bytes]]) -> tuple[list[Secret], Secret]:
         batch = [

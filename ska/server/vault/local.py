@@ -12,7 +12,7 @@ from ska.server.vault import KeyLost
 
 
 class LocalVault(ABC):
-    """A private wrap key is kept as a storage key is, so `release` and `protect` can move it."""
+    """A private wrap key is kept as a storage key is, so `release` gives it out."""
 
     def __init__(self) -> None:
         self._openers: dict[str, tuple[Secret, kem.Decapsulate]] = {}
@@ -32,7 +32,10 @@ class LocalVault(ABC):
 
     def create_wrap_key(self, kem_name: str) -> tuple[str, bytes]:
         private, public = kem.find(kem_name).generate(os.urandom)
-        return self.protect(private)[0], public
+        return self.import_wrap_key(kem_name, private), public
+
+    def import_wrap_key(self, kem_name: str, private: Secret) -> str:
+        return self.protect(private)[0]
 
     def unwrap(self, items: Sequence[tuple[str, str, bytes]]) -> tuple[list[Secret], Secret]:
         kems = {handle: name for handle, name, _ in items}
