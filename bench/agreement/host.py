@@ -23,6 +23,7 @@ from bench.net import Namespace, NetworkPath
 from ska.common.addresses import Address
 from ska.server import Server, config
 from ska.server.throwaway import ServerProcess
+from ska.server.vault import kms_config
 
 _SERVE = (sys.executable, "-Pm", "bench.agreement.serve")
 
@@ -54,6 +55,8 @@ class Host:
         """Start a server that devices reach at `url`, and return what cells should record."""
         if vault == "cosmian" and not self._kms:
             raise BenchError("it has no KMS. Start it with --kms FILE.")
+        if vault == "cosmian" and (kind := kms_config.kind(self._kms)) != vault:
+            raise BenchError(f"--kms names a {kind} vault. Give it the file of a Cosmian KMS.")
         kms, folder = self._kms if vault == "cosmian" else None, self._scratch / "server"
         # For the health check, should `url` lead through NAT or a tap.
         inside = f"https://{self._listen}".replace("//0.0.0.0:", "//127.0.0.1:")

@@ -121,6 +121,13 @@ def test_enrolment_takes_three_round_trips(tmp_path):
     assert min(cell["samples_ms"]) // 800 == 3
 
 
+def test_another_kind_of_vault_is_not_measured_as_cosmian(tmp_path, keyfile):
+    command = [*BENCH, "stages", "--kms", keyfile.config, *HYBRID, "-o", tmp_path / "out.json"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode
+    assert "names a key-file vault" in done.stderr
+
+
 def test_server_behind_the_path_still_reaches_its_kms(tmp_path):
     require_emulation()
     with Cosmian(tmp_path / "kms") as kms:
