@@ -1,9 +1,16 @@
 #!/bin/bash
-# Userspace WireGuard, faketime, systemd-analyze for the units, and the SKIP client, which needs a compiler.
+# Userspace WireGuard, strongSwan, stunnel, faketime, systemd-analyze for the units,
+# and the SKIP client, which needs a compiler.
 set -euo pipefail
+# The tests run their own daemons, so the packages must start none.
+if [[ ! -e /usr/sbin/policy-rc.d ]]; then
+    printf '#!/bin/sh\nexit 101\n' | install -m 755 /dev/stdin /usr/sbin/policy-rc.d
+    trap 'rm /usr/sbin/policy-rc.d' EXIT
+fi
 DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=600 install -y --no-install-recommends \
     wireguard-go wireguard-tools iproute2 iputils-ping systemd gcc libc6-dev libssl-dev python3-dev \
-    faketime
+    faketime stunnel4 \
+    strongswan-swanctl charon-systemd libcharon-extra-plugins libstrongswan-standard-plugins
 .venv/bin/pip install --quiet -c requirements.lock -e '.[dev-skip]'
 
 # The first release, to upgrade from.
@@ -15,3 +22,8 @@ if [[ ! -x $released/bin/ska ]]; then
     "$released/bin/pip" install --quiet -c "$source/requirements.lock" "$source"
     rm -r "$source"
 fi
+
+# TLS-PSK needs a newer Python than Debian's. The tests run this checkout's code with it.
+newer=${XDG_CACHE_HOME:-$HOME/.cache}/ska/python-3.13
+[[ -x $newer/bin/pip ]] || micromamba create --yes --quiet --prefix "$newer" --channel conda-forge python=3.13 pip
+"$newer/bin/pip" install --quiet -c requirements.lock '.[dev-skip]'

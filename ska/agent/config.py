@@ -4,18 +4,18 @@ import os
 import re
 from base64 import b64decode
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from msgspec import Meta, field
 
 from ska.agent.folder import Folder
-from ska.agent.outputs.wireguard.refresh import Timing
-from ska.agent.outputs.wireguard.settings import Peer, WireGuard
+from ska.agent.outputs.refresh import Timing
+from ska.agent.outputs.settings import File, Peer, Settings, StrongSwan, WireGuard
 from ska.common import settings
 from ska.common.addresses import Address, read_address
 from ska.common.durations import read_duration
-from ska.common.settings import Section, between
+from ska.common.settings import Section, Texts, between
 from ska.errors import ConfigError, InputError
 from ska.protocol import names
 
@@ -24,6 +24,7 @@ LISTEN = "127.0.0.1:8014"
 REKEY_EVERY = "1d"
 PORT = 51900
 PERIOD = 120
+VICI = Path("/var/run/charon.vici")
 # WireGuard allows itself the same minute between wanting a handshake and dropping a session.
 GRACE = 60
 
@@ -38,11 +39,31 @@ class _PeerSection(Section, frozen=True):
     address: str = ""
 
 
-class _WireGuardSection(Section, frozen=True):
+class _OutputSection(Section, frozen=True, kw_only=True):
     port: Annotated[int, between(1, 65535)] = PORT
     period: _Duration = PERIOD
     max_age: _Duration = ""
-    peers: dict[str, str | dict[str, Any]] = field(default_factory=dict)
+
+
+class _WireGuardSection(_OutputSection, frozen=True):
+    peers: Annotated[
+        Literal["all"] | dict[str, str | dict[str, Any]],
+        Meta(description='"all", or a section of names and public keys'),
+    ] = field(default_factory=dict)
+    except_: tuple[str, ...] = field(default=(), name="except")
+
+
+class _StrongSwanSection(_OutputSection, frozen=True):
+    peer: str
+    address: str = ""
+    socket: Path = VICI
+
+
+class _FileSection(_OutputSection, frozen=True):
+    peer: str
+    path: Path
+    address: str = ""
+    run: Texts = ()
 
 
 class _File(Section, frozen=True):
@@ -52,6 +73,8 @@ class _File(Section, frozen=True):
     metrics: _Address = ""
     rekey_every: _Duration = REKEY_EVERY
     wireguard: dict[str, _WireGuardSection] = field(default_factory=dict)
+    strongswan: dict[str, _StrongSwanSection] = field(default_factory=dict)
+    file: dict[str, _FileSection] = field(default_factory=dict)
 
 
 class Config(NamedTuple):
@@ -59,7 +82,7 @@ class Config(NamedTuple):
     hosts: tuple[str, ...]
     metrics: Address | None
     rekey_every: float
-    wireguard: tuple[WireGuard, ...]
+    outputs: tuple[Settings, ...]
 
 
 def find(given: str | None, folder: Folder, own_name: str) -> Config:
@@ -71,7 +94,7 @@ def find(given: str | None, folder: Folder, own_name: str) -> Config:
 def load(path: Path | None, own_name: str) -> Config:
     data = settings.load(path, _File) if path else _File()
     try:
-        return _parse(data, own_name)
+        return _parse(data, own_name, path.absolute().parent if path else Path())
     except (ConfigError, InputError) as error:
         raise ConfigError(f"in {path}, {error}") from None
 
@@ -80,16 +103,27 @@ def read_schedule(value: object, what: str) -> float:
     return float("inf") if value == "never" else read_duration(value, what)
 
 
-def _parse(data: _File, own_name: str) -> Config:
-    interfaces = tuple(_wireguard(name, table, own_name) for name, table in data.wireguard.items())
+def _parse(data: _File, own_name: str, folder: Path) -> Config:
+    interfaces = [_wireguard(name, table) for name, table in data.wireguard.items()]
     if len({each.port for each in interfaces}) < len(interfaces):
         raise ConfigError("two interfaces have the same port; give each its own")
+    key_files = [_file(name, table, folder) for name, table in data.file.items()]
+    if len({each.path for each in key_files}) < len(key_files):
+        raise ConfigError("two files have the same path; give each its own")
+    connections = [
+        StrongSwan(*_for_one_peer(name, table), str(table.socket))
+        for name, table in data.strongswan.items()
+    ]
+    outputs: tuple[Settings, ...] = (*interfaces, *connections, *key_files)
+    for peer in (peer for each in outputs for peer in each.peers):
+        if peer.name in (own_name, names.SERVER):
+            raise ConfigError(f"{peer.name} cannot be a peer here; name the device at the far end")
     return Config(
         read_address(data.listen),
         tuple(map(_host, data.hosts)),
         read_address(data.metrics) if data.metrics else None,
         read_schedule(data.rekey_every, "rekey_every"),
-        interfaces,
+        outputs,
     )
 
 
@@ -100,24 +134,50 @@ def _host(text: str) -> str:
         raise ConfigError(f"{text[:80]!r} is not a host; give a name or an IP address") from None
 
 
-def _wireguard(name: str, table: _WireGuardSection, own_name: str) -> WireGuard:
-    if not _INTERFACE.fullmatch(name) or name in ("all", "interfaces"):
-        raise ConfigError(f"{name[:80]!r} is not an interface name; write [wireguard.wg0.peers]")
+def _timing(name: str, table: _OutputSection) -> Timing:
     period = read_duration(table.period, "period")
     max_age = period + GRACE if table.max_age == "" else read_duration(table.max_age, "max_age")
     if max_age <= period:
         raise ConfigError(f"the max_age of {name} must be longer than its period; raise it")
+    return Timing(period, max_age)
+
+
+def _for_one_peer(
+    name: str, table: _StrongSwanSection | _FileSection
+) -> tuple[str, int, Timing, tuple[Peer]]:
+    if not (0 < len(name) <= 200 and name.isprintable()):
+        raise ConfigError(f"{name[:80]!r} is not a name for an output; choose a plain one")
+    peer = Peer(names.normalise(table.peer), b"", _address(table.address, table.port))
+    return name, table.port, _timing(name, table), (peer,)
+
+
+def _file(name: str, table: _FileSection, folder: Path) -> File:
+    run = table.run
+    if any("\0" in word for word in run):
+        raise ConfigError(f"the command of {name} has a null character; remove it")
+    if run and "/" in run[0]:
+        run = str(folder / os.path.expanduser(run[0])), *run[1:]
+    return File(*_for_one_peer(name, table), os.path.normpath(table.path), run)
+
+
+def _wireguard(name: str, table: _WireGuardSection) -> WireGuard:
+    if not _INTERFACE.fullmatch(name) or name in ("all", "interfaces"):
+        raise ConfigError(f"{name[:80]!r} is not an interface name; write [wireguard.wg0.peers]")
+    timing = _timing(name, table)
+    if table.peers == "all":
+        spared = frozenset(_public_key(text, "a peer under except") for text in table.except_)
+        return WireGuard(name, table.port, timing, (), spared)
+    if table.except_:
+        raise ConfigError(f'except goes only with peers = "all"; remove it from {name}')
     peers = tuple(_peer(key, value, table.port) for key, value in table.peers.items())
     if not peers:
         raise ConfigError(
-            f'{name} has no peers; under [wireguard.{name}.peers], write NAME = "PUBLIC KEY"'
+            f'{name} has no peers; write peers = "all", '
+            f'or NAME = "PUBLIC KEY" under [wireguard.{name}.peers]'
         )
     if len(peers) > min(len({peer[column] for peer in peers}) for column in (0, 1)):
         raise ConfigError(f"two peers of {name} have the same name or public key; remove one")
-    for peer in peers:
-        if peer.name in (own_name, names.SERVER):
-            raise ConfigError(f"{peer.name} cannot be a peer here; name the device at the far end")
-    return WireGuard(name, table.port, Timing(period, max_age), peers)
+    return WireGuard(name, table.port, timing, peers)
 
 
 def _peer(key: str, value: str | dict[str, Any], port: int) -> Peer:
@@ -129,8 +189,12 @@ def _peer(key: str, value: str | dict[str, Any], port: int) -> Peer:
             "with quotes around a name that has dots"
         )
     peer = settings.convert(dict(table), _PeerSection, Path())
+    return Peer(name, _public_key(peer.public_key, name), _address(peer.address, port))
+
+
+def _public_key(text: str, name: str) -> bytes:
     try:
-        public_key = b64decode(peer.public_key.strip(), validate=True)
+        public_key = b64decode(text.strip(), validate=True)
         # This also refuses the few points that would give a known shared secret.
         X25519PrivateKey.generate().exchange(X25519PublicKey.from_public_bytes(public_key))
     except ValueError:
@@ -138,8 +202,11 @@ def _peer(key: str, value: str | dict[str, Any], port: int) -> Peer:
         raise ConfigError(
             f"the public key of {name} is not one; copy all 44 characters from `wg show`"
         ) from None
-    if not peer.address:
-        return Peer(name, public_key, None)
-    text = peer.address.strip()
+    return public_key
+
+
+def _address(text: str, port: int) -> Address | None:
+    if not (text := text.strip()):
+        return None
     has_port = "]:" in text or text.count(":") == 1
-    return Peer(name, public_key, read_address(text) if has_port else Address(_host(text), port))
+    return read_address(text) if has_port else Address(_host(text), port)

@@ -3,13 +3,14 @@
 agent/agent.toml           the settings, written by the user
 agent/authority.json       the CA of this agent and its consumers
 agent/server.pem           the listener's certificate and key, made at each start
-agent/HASH.NAME.consumer   one consumer, under the SHA-256 of its certificate
-agent/wireguard.json       each tunnel's state, without its key
+agent/HASH.NAME.consumer   one consumer, under the SHA-256 of its certificate or PSK
+agent/wireguard.json       the outputs of every kind, and each tunnel's state, without its key
 agent/wireguard.spare      the same as of the agent's start, in case the former is lost
-agent/running/             locked by the running agent
+agent/claims.json          the static keys that peers have announced
+agent/running/             locked by the running agent, and holds its socket for reloads
 
-All that is decided about a consumer rests on its file's name, so no damage to a file can let one
-in, shut one out or keep one from being revoked.
+A consumer is found by its file's name, so damage to a file shuts out that one alone, and cannot
+keep it from being revoked.
 """
 
 import os
@@ -25,6 +26,7 @@ from ska.protocol.names import read_name
 AUTHORITY = "authority.json"
 REPORT = "wireguard.json"
 SPARE_REPORT = "wireguard.spare"
+CLAIMS = "claims.json"
 CONSUMER = ".consumer"
 
 T = TypeVar("T")
@@ -36,7 +38,24 @@ _MEMBERS_OF_1 = {AUTHORITY: ("key", "certificate"), REPORT: ("stopped", "tunnels
 
 def _from_1(name: str, data: Json) -> Json:
     """With no checksum, only a missing member shows damage."""
-    return {member: data[member] for member in _MEMBERS_OF_1.get(name, ("name", "created_at"))}
+    kept = {member: data[member] for member in _MEMBERS_OF_1.get(name, ("name", "created_at"))}
+    if name == REPORT:
+        return kept | _tunnels_from_1(kept["tunnels"])
+    return kept | {"peers": []} if name.endswith(CONSUMER) else kept
+
+
+def _tunnels_from_1(tunnels: list[Json]) -> Json:
+    """Of the settings, closing needs only each interface's peers."""
+    outputs: dict[str, Json] = {}
+    rows = []
+    for old in tunnels:
+        named = {"kind": "wireguard", "name": old["interface"]}
+        output = outputs.setdefault(
+            old["interface"], named | {"port": 0, "timing": [1, 2], "peers": []}
+        )
+        output["peers"].append([old["peer"], old["public_key"], None])
+        rows.append(named | {member: old[member] for member in ("peer", "public_key", "period")})
+    return {"outputs": list(outputs.values()), "tunnels": rows}
 
 
 FORMAT = Format({1: _from_1})
@@ -64,7 +83,7 @@ class Folder:
     def __init__(self, home: str) -> None:
         self.home = os.path.abspath(home)
         self.path = os.path.join(self.home, "agent")
-        self._running = os.path.join(self.path, "running")
+        self.running = os.path.join(self.path, "running")
 
     def exists(self) -> bool:
         return os.path.isdir(self.path)
@@ -93,7 +112,7 @@ class Folder:
     def problems(self) -> list[str]:
         """Say what is wrong with each file, and what to do about it."""
         found = []
-        for name in (AUTHORITY, REPORT, SPARE_REPORT, *self.consumer_files()):
+        for name in (AUTHORITY, REPORT, SPARE_REPORT, CLAIMS, *self.consumer_files()):
             try:
                 self.load(name, dict)
             except StorageError as error:
@@ -117,14 +136,14 @@ class Folder:
         self._make()
         # `is_claimed` holds the lock for an instant.
         with suppress(files.LockHeld):
-            return files.Locked(self._running, 0.4)
+            return files.Locked(self.running, 0.4)
         raise ConfigError(f"an agent is already running on {self.home}; stop it first")
 
     def is_claimed(self) -> bool:
-        if not os.path.isdir(self._running):
+        if not os.path.isdir(self.running):
             return False
         try:
-            with files.Locked(self._running, 0):
+            with files.Locked(self.running, 0):
                 return False
         except files.LockHeld:
             return True
@@ -151,8 +170,8 @@ class Folder:
             raise files.failure("read", path, error) from None
 
     def _make(self) -> None:
-        if not os.path.isdir(self._running):
-            for path in (self.path, self._running):
+        if not os.path.isdir(self.running):
+            for path in (self.path, self.running):
                 files.make_directory(path)
                 files.give_to_owner(path)
 

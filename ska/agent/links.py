@@ -1,5 +1,7 @@
 """What the agent's parts need to know about the device's links."""
 
+import math
+import random
 from collections.abc import Callable
 
 from ska.common.clock import SYSTEM
@@ -27,6 +29,22 @@ def uptime() -> float:
     return SYSTEM.boot()[1]
 
 
+class Pace:
+    """Pauses that double while something recurs, and start short again once it has rested."""
+
+    def __init__(self, first: float = 1) -> None:
+        self.free_at = -math.inf
+        self._first, self._pause = first, 0.0
+
+    def step(self, longest: float) -> float:
+        now = uptime()
+        rested = now > self.free_at + longest
+        self._pause = min(self._first if rested else 2 * self._pause, longest)
+        # A fleet that lost its server at one moment must not come back at one moment.
+        self.free_at = now + self._pause * random.uniform(0.75, 1)  # noqa: S311
+        return self.free_at
+
+
 class Prospects:
     """Whether keys can be had with each peer. Upkeep writes this, and the outputs read it."""
 
@@ -40,6 +58,7 @@ class Prospects:
         """By peer, why the key server has ended or paused the links."""
         self.listeners: set[Callable[[], None]] = set()
         """Called when a refusal begins or ends."""
+        self.on_sync: Callable[[], None] = lambda: None
 
     def judge(self, peer: str, refusal: str) -> None:
         if self.refusals.pop(peer, "") != refusal:

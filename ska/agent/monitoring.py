@@ -12,7 +12,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from ska.agent.folder import Folder
 from ska.agent.links import WAIT_SECONDS, uptime
 from ska.agent.metrics import Metrics
-from ska.agent.outputs.wireguard.report import Row
+from ska.agent.outputs.report import Row
 from ska.common import files
 from ska.common.threads import Shared
 from ska.device import Device
@@ -65,12 +65,16 @@ class Monitor:
 
     def _render(self) -> bytes:
         metrics, now = self._metrics, uptime()
-        metrics.key_age.clear()
+        for kind in metrics.outputs.values():
+            for gauge in (kind.fresh, kind.key_age, kind.in_use, kind.problem):
+                gauge.clear()
         for row in self._agent.tunnels():
-            metrics.fresh.labels(row.interface, row.peer).set(row.state(now) == "fresh")
-            metrics.handshake.labels(row.interface, row.peer).set(row.handshake)
+            kind = metrics.outputs[row.kind]
+            kind.fresh.labels(row.name, row.who).set(row.state(now) == "fresh")
+            kind.in_use.labels(row.name, row.who).set(row.in_use)
+            kind.problem.labels(row.name, row.who).set(bool(row.problem))
             if (age := row.key_age(now)) is not None:
-                metrics.key_age.labels(row.interface, row.peer).set(age)
+                kind.key_age.labels(row.name, row.who).set(age)
         return metrics.render()
 
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from ska.agent.consumers.certificates import Consumers
+from ska.agent.consumers.credentials import Consumers
 from ska.agent.folder import Folder
 from ska.common.addresses import free_port
 from ska.device import Device

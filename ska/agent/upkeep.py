@@ -8,12 +8,11 @@ import asyncio
 import heapq
 import logging
 import math
-import random
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
-from ska.agent.links import PEER_REFUSALS, Prospects, uptime
+from ska.agent.links import PEER_REFUSALS, Pace, Prospects, uptime
 from ska.agent.metrics import Metrics
 from ska.common.logs import log
 from ska.common.threads import in_thread
@@ -34,22 +33,6 @@ _SYNC_SHARE = 0.9
 _RETRY_SECONDS = 20
 # A flood of news still lets a revocation through within five seconds.
 _NEWS_SECONDS = 2
-
-
-class Pace:
-    """Pauses that double while something recurs, and start short again once it has rested."""
-
-    def __init__(self, first: float = 1) -> None:
-        self.free_at = -math.inf
-        self._first, self._pause = first, 0.0
-
-    def step(self, longest: float) -> float:
-        now = uptime()
-        rested = now > self.free_at + longest
-        self._pause = min(self._first if rested else 2 * self._pause, longest)
-        # A fleet that lost its server at one moment must not come back at one moment.
-        self.free_at = now + self._pause * random.uniform(0.75, 1)  # noqa: S311
-        return self.free_at
 
 
 class Upkeep:
@@ -74,9 +57,10 @@ class Upkeep:
     def want(self, peers: Iterable[str]) -> None:
         """Keep links to these peers, as well as to those that the device issues to."""
         wanted = {SERVER, *peers}
-        self._to_look_at |= wanted ^ self._wanted
-        self._wanted = wanted
-        self._wake.set()
+        if changed := wanted ^ self._wanted:
+            self._to_look_at |= changed
+            self._wanted = wanted
+            self._wake.set()
 
     def report(self, outputs: Mapping[str, tuple[Output, ...]]) -> None:
         """Have the server told of the outputs that have changed, by peer."""
@@ -148,6 +132,7 @@ class Upkeep:
             log("synced again")
             self._retries = Pace()
         self._prospects.outage = ""
+        self._prospects.on_sync()
         if problems := " ".join(synced.problems):
             self._failed("finish the sync", "", problems)
         else:

@@ -6,13 +6,13 @@ import os
 from ska.agent.folder import Folder
 from ska.cli import options, output
 from ska.device import Device
-from ska.errors import ConfigError, StorageError
+from ska.errors import ConfigError, SkaError, StorageError
 
 
 def agent_options(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
-        "WireGuard peers are listed in the settings file. The agent logs JSON lines to standard "
-        "error, and stops on SIGINT or SIGTERM."
+        "WireGuard, strongSwan and files are set up in the settings file. The agent logs JSON "
+        "lines to standard error, and stops on SIGINT or SIGTERM."
     )
     options.add_home(parser)
     parser.add_argument(
@@ -30,14 +30,23 @@ def agent_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--rekey-every", metavar="TIME", help="such as 12h or 7d, or never (default: 1d)"
     )
-    parser.add_argument(
+    action = parser.add_mutually_exclusive_group()
+    action.add_argument(
+        "--reload",
+        action="store_true",
+        help="have the running agent read its settings again, and exit",
+    )
+    action.add_argument(
         "--close",
         action="store_true",
-        help="replace the WireGuard keys that a killed agent left in with random ones, and exit",
+        help="replace the keys that a killed agent left in with random ones, and exit",
     )
 
 
 def agent(args: argparse.Namespace) -> None:
+    if args.reload:
+        _reload(args)
+        return
     import logging.config
 
     import uvloop
@@ -66,31 +75,50 @@ def agent(args: argparse.Namespace) -> None:
             return
         # Never closed: a thread may be waiting on its connection, and a call survives any exit.
         device = Device.open(folder.home, timeout=links.WAIT_SECONDS)
-        settings = config.find(args.config, folder, device.name)._replace(**given)  # type: ignore[arg-type]
-        uvloop.run(service.Agent(device, settings).run())
+
+        def read() -> config.Config:
+            return config.find(args.config, folder, device.name)._replace(**given)  # type: ignore[arg-type]
+
+        uvloop.run(service.serve(device, read))
+
+
+def _reload(args: argparse.Namespace) -> None:
+    from ska.agent import control
+
+    if any(each is not None for each in (args.config, args.listen, args.metrics, args.rekey_every)):
+        args.usage_error("the agent keeps the options that it started with; give --reload alone")
+    control.reload(Folder(options.home(args)))
 
 
 def _close_what_is_left(args: argparse.Namespace, folder: Folder) -> None:
     import logging
 
     from ska.agent import config
-    from ska.agent.outputs.wireguard import closing
+    from ska.agent.outputs import closing
     from ska.common.logs import log
 
-    rows, problems = closing.left_open(folder)
+    left, problems = closing.left_open(folder)
     for problem in problems:
         log("a record of the tunnels cannot be used", logging.WARNING, reason=problem)
-    # An agent that goes on to start closes the tunnels of its settings itself.
-    if rows is None and args.close:
-        rows = closing.listed(config.find(args.config, folder, "").wireguard)
-        if problems and not rows and args.config is None:
+    outputs = left.outputs if left and not left.stopped else ()
+    # An agent that goes on to start closes the outputs of its settings itself.
+    if left is None and args.close:
+        outputs = config.find(args.config, folder, "").outputs
+        if problems and not outputs and args.config is None:
             raise StorageError(
                 f"the record of the tunnels in {folder.path} is damaged, and no settings there "
                 "list any; give the agent's settings with --config"
             )
-    if rows or (problems and rows is not None):
-        closing.close(folder, rows)
-        log("closed the tunnels that an agent may have left open", tunnels=len(rows))
+    if outputs or (problems and (left or args.close)):
+        try:
+            closing.close(folder, list(map(closing.output_for, outputs)), left.rows if left else ())
+        except SkaError as error:
+            if args.close:
+                raise
+            # One output's fault must not keep the others down.
+            log("cannot close an output", logging.ERROR, reason=str(error))
+        else:
+            log("closed the outputs that an agent may have left open", outputs=len(outputs))
 
 
 def consumer_options(parser: argparse.ArgumentParser) -> None:
@@ -102,18 +130,30 @@ def consumer_options(parser: argparse.ArgumentParser) -> None:
         "--output",
         metavar="DIR",
         type=options.path,
-        help="write ca.pem, cert.pem and key.pem here",
+        help="write ca.pem, cert.pem and key.pem here, or psk.identity and psk.hex",
     )
     action.add_argument("--revoke", action="store_true", help="refuse this consumer from now on")
+    parser.add_argument(
+        "--psk", action="store_true", help="give it a TLS-PSK in place of a certificate"
+    )
+    parser.add_argument(
+        "--peer",
+        metavar="NAME",
+        action="append",
+        default=[],
+        help="let it have keys only with this device; repeat for more (default: any)",
+    )
     options.add_home(parser)
     options.add_json(parser)
 
 
 def consumer(args: argparse.Namespace) -> None:
-    from ska.agent.consumers.certificates import Consumers
+    from ska.agent.consumers.credentials import Consumers
 
     if (args.name is None) != (args.output is None and not args.revoke):
         args.usage_error("give NAME with -o DIR or --revoke, or nothing to list the consumers")
+    if (args.psk or args.peer) and args.output is None:
+        args.usage_error("--psk and --peer are for a new consumer; give NAME and -o DIR")
     folder, own_name = Folder(options.home(args)), ""
     # A revocation needs nothing of the device, whose files may be damaged or locked.
     if args.output is not None or not folder.exists():
@@ -127,6 +167,6 @@ def consumer(args: argparse.Namespace) -> None:
         output.show({"name": consumers.revoke(args.name), "status": "revoked"}, args.json)
     else:
         directory = os.path.abspath(args.output)
-        made = consumers.add(args.name, directory)._asdict()
+        made = consumers.add(args.name, directory, psk=args.psk, peers=args.peer)._asdict()
         del made["problem"]
         output.show(made | {"sae_id": own_name, "dir": directory}, args.json)

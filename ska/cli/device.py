@@ -91,17 +91,17 @@ def status(args: argparse.Namespace) -> None:
     with Device.open(options.home(args)) as device:
         own = device.status()
     record, problems = own._asdict() | {"home": device.home}, own.problems
-    tunnels = []
+    tunnels = {}
     if os.path.isdir(os.path.join(device.home, "agent")):
         from ska.agent.folder import Folder
-        from ska.agent.outputs.wireguard import report
+        from ska.agent.outputs import report
 
         tunnels = report.describe(device.home)
         problems.extend(Folder(device.home).problems())
-    output.show(record | ({"wireguard": tunnels} if tunnels and args.json else {}), args.json)
-    if tunnels and not args.json:
+    output.show(record | (tunnels if args.json else {}), args.json)
+    for table in () if args.json else tunnels.values():
         print()
-        output.show_all(tunnels, as_json=False)
+        output.show_all(table, as_json=False)
     if problems:
         raise StorageError(problems[0])
 

@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import pytest
 
 from bench.net import Namespace, Unavailable
-from ska.agent.outputs.wireguard import report
+from ska.agent.outputs import report
 from ska.agent.throwaway import AGENT, AgentProcess
 from ska.server.throwaway import ServerProcess
 from tests.agent.support import client, home_of, wait_for
@@ -147,7 +147,7 @@ class Host:
         # Every namespace shares the folder of wireguard-go's sockets.
         self.interface = f"ska{os.urandom(5).hex()}"
         self.peers = {}
-        self._private_key = random_key()
+        self.private_key = random_key()
         self._daemon = None
         network.callback(self.down)
         self.up()
@@ -164,7 +164,7 @@ class Host:
                 stderr=subprocess.DEVNULL,
             )
         wait_for(Path(f"/var/run/wireguard/{self.interface}.sock").exists)
-        self.set("listen-port", "51820", "private-key", "/dev/stdin", key=self._private_key)
+        self.set("listen-port", "51820", "private-key", "/dev/stdin", key=self.private_key)
         self.space.run("ip", "address", "add", f"{self.inner}/24", "dev", self.interface)
         self.space.run("ip", "link", "set", self.interface, "up")
 
@@ -196,6 +196,9 @@ class Host:
 
     def start(self, **timing):
         self.configure(**timing)
+        self.run_agent()
+
+    def run_agent(self):
         with self.space.entered():
             self.agent.start()
 
@@ -227,5 +230,8 @@ class Host:
             return bool(self.space.run("ping", "-c1", "-W1", peer.inner))
         return False
 
+    def rows(self, kind="wireguard"):
+        return report.describe(str(self.home)).get(kind, [])
+
     def status(self, peer):
-        return next(row for row in report.describe(str(self.home)) if row["peer"] == peer.name)
+        return next(row for row in self.rows() if row["peer"] == peer.name)

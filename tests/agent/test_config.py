@@ -3,6 +3,7 @@ from base64 import b64encode
 import pytest
 
 from ska.agent import config
+from ska.agent.outputs.settings import WireGuard
 from ska.errors import ConfigError
 
 ONE, TWO, ZERO = (b64encode(bytes([n]) * 32).decode() for n in (1, 2, 0))
@@ -17,7 +18,9 @@ def load(tmp_path, text):
 def test_defaults_are_loopback_daily_and_two_minutes(tmp_path):
     loaded = load(tmp_path, f'\ufeff{PEERS}Bob = " {ONE} "\n'.replace("\n", "\r\n"))
     assert (loaded.listen.host, loaded.rekey_every) == ("127.0.0.1", 86_400)
-    assert loaded.wireguard == (("wg0", 51900, (120, 180), (("bob", bytes([1]) * 32, None),)),)
+    assert loaded.outputs == (
+        WireGuard("wg0", 51900, (120, 180), (("bob", bytes([1]) * 32, None),)),
+    )
 
 
 @pytest.mark.parametrize(
@@ -33,7 +36,7 @@ def test_defaults_are_loopback_daily_and_two_minutes(tmp_path):
 def test_an_address_needs_no_port(tmp_path, text, address):
     peer = f'bob = {{ public_key = "{ONE}", address = "{text}" }}'
     loaded = load(tmp_path, f"[wireguard.wg0]\nport = 7\n{PEERS}{peer}")
-    assert loaded.wireguard[0].peers[0].address == address
+    assert loaded.outputs[0].peers[0].address == address
 
 
 @pytest.mark.parametrize(
@@ -44,6 +47,13 @@ def test_an_address_needs_no_port(tmp_path, text, address):
         ("listen = 8014", "must be an address"),
         ('listen = "localhost"', "not an address"),
         ("rekey_every = 0", "rekey_every must be a time"),
+        ('[wireguard.wg0]\npeers = "some"', 'must be "all"'),
+        (f'[wireguard.wg0]\nexcept = ["{ONE}"]', "goes only with"),
+        (f'[wireguard.wg0]\npeers = "all"\nexcept = ["{ONE[1:]}"]', "under except is not one"),
+        ('[file.x]\npeer = "bob"', "path of .file.x. is missing"),
+        ('[file.x]\npeer = "bob"\npath = "k"\nrun = "true"', "must be a list"),
+        ('[file.x]\npeer = "bob"\npath = "k"\n[file.y]\npeer = "c"\npath = "./k"', "same path"),
+        ('[strongswan.x]\npeer = "Alice"', "device at the far end"),
         ('hosts = "a"', "must be a list"),
         ('wireguard = "wg0"', "must be a section"),
         ("[wireguard.wg0]", "has no peers"),

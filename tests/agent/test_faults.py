@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ska.agent.consumers.certificates import Consumers
+from ska.agent.consumers.credentials import Consumers
 from ska.agent.folder import Folder
 from ska.agent.throwaway import AGENT, AgentProcess
 from ska.common import files
@@ -106,11 +106,11 @@ def test_files_of_format_1_migrate_again_after_a_crash_and_gain_a_checksum(tmp_p
     for path in (home / "agent/authority.json", *home.glob("agent/*.consumer")):
         assert json.loads(path.read_text()).keys() > {"check", "format"}
     consumers = Consumers(Folder(home), "alice")
-    assert consumers.allows(der)
+    assert consumers.with_certificate(der)
     consumers.add("second", tmp_path / "second")
     assert (tmp_path / "second/ca.pem").read_text() == (V1 / "router/ca.pem").read_text()
     consumers.revoke("router")
-    assert not consumers.allows(der)
+    assert not consumers.with_certificate(der)
 
 
 def test_a_consumer_of_format_1_that_has_lost_its_name_is_refused_and_can_be_revoked(tmp_path):
@@ -118,7 +118,7 @@ def test_a_consumer_of_format_1_that_has_lost_its_name_is_refused_and_can_be_rev
     [file] = home.glob("agent/*.consumer")
     file.write_bytes(b"")
     der = ssl.PEM_cert_to_DER_cert((V1 / "router/cert.pem").read_text())
-    assert not Consumers(Folder(home), "alice").allows(der)
+    assert not Consumers(Folder(home), "alice").with_certificate(der)
     [row] = ska_json("consumer", "--home", home)
     assert f"ska consumer {row['name']} --revoke" in row["problem"]
     ska_json("consumer", row["name"], "--home", home, "--revoke")

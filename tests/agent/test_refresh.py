@@ -8,8 +8,8 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ska.agent.outputs.wireguard import refresh
-from ska.agent.outputs.wireguard.refresh import Issue, Message, Party, Send, Timing
+from ska.agent.outputs import refresh
+from ska.agent.outputs.refresh import Issue, Message, Party, Send, Timing
 from ska.errors import AuthenticationFailed, KeyUnavailable
 from ska.protocol import keyid
 from ska.protocol.crypto.secret import Secret

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from ska.agent.folder import Folder
-from ska.agent.outputs.wireguard import tool
+from ska.agent.outputs import wg
 from ska.agent.throwaway import AGENT, AgentProcess
 from ska.common import files
 from ska.protocol.crypto.secret import Secret
@@ -73,8 +73,7 @@ def test_a_tunnel_heals_and_status_follows_it(network):
     alice.up()
     alice.add_peer(bob)
     wait_for(lambda: alice.key(bob) == key)
-    wait_for(lambda: alice.reaches(bob))
-    assert alice.handshake(bob) > 0
+    wait_for(lambda: alice.reaches(bob) and alice.handshake(bob) > 0)
 
     with bob.space.entered(), socket.socket(type=socket.SOCK_DGRAM) as stray:
         for size in (0, 1, 130, 2000):
@@ -268,7 +267,7 @@ def test_an_unconfirmed_session_without_a_preshared_key_is_discarded(network):
     bob.down()
     assert alice.handshake(bob) == 0
 
-    tool.close(alice.interface, [b64decode(bob.public_key)])
+    wg.close(alice.interface, lambda _: True)
     # Only a peer that was removed, with its traffic keys, counts from zero again.
     assert alice.show("transfer").split()[1] == "0"
 
@@ -313,4 +312,4 @@ def test_mistakes_at_start_get_one_line(network):
 @pytest.mark.parametrize("key", [b"", bytes(32), b"short"])
 def test_an_empty_key_is_never_written(key):
     with pytest.raises(ValueError, match="not a preshared key"):
-        tool.install("ska-none", {bytes(32): Secret(key)})
+        wg.install("ska-none", {bytes(32): Secret(key)})

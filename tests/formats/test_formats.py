@@ -6,7 +6,7 @@ import ssl
 import pytest
 
 from bench import cli as bench
-from ska.agent.consumers.certificates import Consumers
+from ska.agent.consumers.credentials import Consumers
 from ska.agent.folder import Folder
 from ska.errors import KeyUnavailable, Refused
 from ska.server import restore
@@ -44,7 +44,7 @@ def test_a_backup_restores(stored):
 
 def test_a_consumer_is_still_allowed(stored):
     certificate = ssl.PEM_cert_to_DER_cert((stored.folder / "router/cert.pem").read_text())
-    assert Consumers(Folder(str(stored.folder / "alice")), "alice").allows(certificate)
+    assert Consumers(Folder(str(stored.folder / "alice")), "alice").with_certificate(certificate)
 
 
 def test_a_result_file_makes_a_report(stored):

@@ -11,11 +11,13 @@ from aiohttp.http import HttpProcessingError, HttpRequestParser
 
 from ska.agent import config
 from ska.agent.consumers import etsi, skip
-from ska.agent.consumers.certificates import Consumers
+from ska.agent.consumers.credentials import Consumers
 from ska.agent.consumers.keys import Keys
 from ska.agent.folder import REPORT, Folder
 from ska.agent.metrics import Metrics
-from ska.agent.outputs.wireguard import closing, refresh, report, tool
+from ska.agent.outputs import closing, refresh, report, wg
+from ska.agent.outputs.output import Output
+from ska.agent.outputs.settings import WireGuard
 from ska.device.home.folder import Home
 from ska.errors import InputError
 from ska.protocol.crypto import kem
@@ -39,6 +41,18 @@ bob = "{}"
 [wireguard.wg0.peers."carol.lab"]
 public_key = "{}"
 address = "lab.example:51901"
+[wireguard.wg1]
+port = 51901
+peers = "all"
+except = []
+[strongswan.site]
+peer = "bob"
+socket = "vici"
+[file.one]
+peer = "bob"
+address = "[::1]:9"
+path = "one.key"
+run = ["./told", "x"]
 """
 
 
@@ -47,7 +61,7 @@ def _key_pair():
 
 
 def _public_key():
-    return tool.spell(_key_pair()[1])
+    return wg.spell(_key_pair()[1])
 
 
 def settings(lab):
@@ -60,15 +74,24 @@ def files(lab):
     folder = Folder(home)
     consumers = Consumers(folder, "alice")
     consumers.add("router", str(lab.scratch / "router"))
-    row = report.Row("wg0", "bob", _public_key(), 120, 1.8e9, False, True, "")
-    report.save(folder, report.Report([row, row._replace(installed_at=None)], stopped=False))
+    row = report.Row("wireguard", "wg0", "bob", _public_key(), 120, 1.8e9, False, True, "")
+    report.save(
+        folder,
+        report.Report(
+            [WireGuard("wg0", 1, refresh.Timing(1, 2), ())],
+            [row, row._replace(installed_at=None)],
+            stopped=False,
+        ),
+    )
     snapshot = Snapshot(folder.path)
-    lab.patch(tool, "close", lambda name, peers: None)
+    for kind in Output.__subclasses__():
+        lab.patch(kind, "close", lambda _: None)
 
     def tunnels():
         json.dumps(report.describe(home), allow_nan=False)
         report.load(folder)
-        closing.close(folder, closing.left_open(folder)[0])
+        left = closing.left_open(folder)[0]
+        closing.close(folder, list(map(closing.output_for, left.outputs)), left.rows)
 
     def revoke():
         problems = [each.problem for each in consumers.listing() if each.name == "router"]
@@ -192,11 +215,11 @@ def datagrams(lab):
 def interfaces(lab):
     """What `wg show INTERFACE dump` prints."""
     printed = []
-    lab.patch(tool, "_wg", lambda *_: printed[0])
+    lab.patch(wg, "_wg", lambda *_: printed[0])
 
     def read(data):
         printed[:] = [data.decode(errors="replace")]
-        tool.read("wg0")
+        wg.read("wg0")
 
     key = _public_key()
     peer = key, "(none)", "192.0.2.1:51820", "10.0.0.0/8,::/0", "1800000000", "0", "0", "off"

@@ -8,19 +8,24 @@ from aiohttp import web
 
 from ska.agent.consumers import keys as limits
 from ska.agent.consumers.keys import Keys, read_peer
-from ska.agent.consumers.requests import Rejected, is_callers_fault, parameter, whole_number
+from ska.agent.consumers.requests import (
+    Rejected,
+    is_callers_fault,
+    parameter,
+    segments,
+    whole_number,
+)
 from ska.common.documents import Json
 from ska.errors import InputError, KeyUnavailable, Refused, SkaError
 from ska.protocol.reasons import Reason
 from ska.protocol.tree import LEAVES, SessionKey
 
-PREFIX = "/api/"
 MAX_BODY_BYTES = 1024 * 1024
 _BODY_SECONDS = 20
 
 
 async def answer(request: web.BaseRequest, keys: Keys) -> Json:
-    match request.method, request.rel_url.parts[1:]:
+    match request.method, segments(request):
         case "GET", ("api", "v1", "keys", peer, "status"):
             return _status(keys.name, read_peer(peer), await keys.available(peer))
         case "GET" | "POST", ("api", "v1", "keys", peer, "enc_keys"):
@@ -48,7 +53,7 @@ def failure(error: SkaError) -> tuple[int, Json]:
 
 
 async def _body(request: web.BaseRequest) -> Json:
-    if request.method == "GET":
+    if not request.body_exists:
         return {}
     try:
         if (request.content_length or 0) > MAX_BODY_BYTES:
@@ -74,8 +79,15 @@ def _key_request(request: web.BaseRequest, body: Json) -> tuple[int, int]:
     # The second is how the etsi014-client crate spells it.
     if body.get("additional_slave_SAE_IDs") or body.get("additional_target_sae_ids"):
         raise InputError("additional_slave_SAE_IDs is not supported: max_SAE_ID_count is 0")
-    number, size = (body.get(name, parameter(request, name)) for name in ("number", "size"))
-    return whole_number(number, "number", 1), whole_number(size, "size", limits.DEFAULT_BITS)
+    return _number(request, body, "number", 1), _number(request, body, "size", limits.DEFAULT_BITS)
+
+
+def _number(request: web.BaseRequest, body: Json, name: str, default: int) -> int:
+    given = (each for each in (body.get(name), parameter(request, name)) if each is not None)
+    values = {whole_number(each, name, default) for each in given}
+    if len(values) > 1:
+        raise InputError(f"the query and the body differ in {name}; give it once")
+    return values.pop() if values else default
 
 
 def _key_ids(request: web.BaseRequest, body: Json) -> list[str]:
@@ -84,7 +96,10 @@ def _key_ids(request: web.BaseRequest, body: Json) -> list[str]:
         isinstance(entry, dict) and isinstance(entry.get("key_ID"), str) for entry in entries
     ):
         raise InputError('name the keys with ?key_ID=ID, or POST {"key_IDs": [{"key_ID": "ID"}]}')
-    return [entry["key_ID"] for entry in entries]
+    ids = [entry["key_ID"] for entry in entries]
+    if parameter(request, "key_ID") not in (None, *ids):
+        raise InputError("the query and the body name different keys; name them in one place")
+    return ids
 
 
 def _container(keys: list[SessionKey]) -> Json:

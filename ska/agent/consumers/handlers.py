@@ -6,14 +6,15 @@ import logging
 from aiohttp import web
 
 from ska.agent.consumers import etsi, skip
-from ska.agent.consumers.certificates import Consumers
+from ska.agent.consumers.credentials import Consumer, Consumers
 from ska.agent.consumers.keys import Keys
-from ska.agent.consumers.requests import Rejected
+from ska.agent.consumers.requests import Rejected, segments
 from ska.agent.metrics import Metrics
+from ska.common import handshakes
 from ska.common.documents import Json
 from ska.common.listener import Handler
 from ska.common.logs import log, logger
-from ska.errors import SkaError
+from ska.errors import SkaError, StorageError
 
 _MONITORING = ("/health", "/metrics")
 
@@ -28,12 +29,14 @@ class Handlers:
         self._monitor = monitor
 
     async def answer(self, request: web.BaseRequest) -> web.StreamResponse:
-        api, name = (etsi, "etsi") if request.path.startswith(etsi.PREFIX) else (skip, "skip")
+        api, name = (etsi, "etsi") if segments(request)[:1] == ("api",) else (skip, "skip")
+        who = ""
         try:
-            self._admit(request)
+            consumer = self._admit(request)
+            who = consumer.name
             if request.path in _MONITORING:
                 return await self._monitor(request)
-            body = await api.answer(request, self._keys)
+            body = await api.answer(request, self._keys.limited_to(consumer.peers))
             # The request may have waited, for its own body or for the key server.
             self._admit(request)
             status = 200
@@ -41,7 +44,7 @@ class Handlers:
             status, body = api.failure(error)
             # Not the path, which may hold a key that was pasted in place of an id.
             level = logging.ERROR if status >= 500 else logging.WARNING
-            log("request failed", level, api=name, status=status, **_facts(request, error))
+            log("request failed", level, api=name, status=status, consumer=who, reason=str(error))
         except ConnectionError:
             raise
         except Exception:
@@ -50,16 +53,23 @@ class Handlers:
         self._metrics.requests.labels(name, status).inc()
         return _json(status, body)
 
-    def _admit(self, request: web.BaseRequest) -> None:
-        tls = request.get_extra_info("ssl_object")
-        certificate = tls and tls.getpeercert(binary_form=True)
-        if not (certificate and self._consumers.allows(certificate)):
-            raise Rejected(401, "this consumer was revoked or lost; add it with `ska consumer`")
-
-
-def _facts(request: web.BaseRequest, error: SkaError) -> dict[str, str]:
-    subject = request.get_extra_info("peercert", {}).get("subject", ())
-    return {"consumer": subject[0][0][1] if subject else "", "reason": str(error)}
+    def _admit(self, request: web.BaseRequest) -> Consumer:
+        if not (tls := request.get_extra_info("ssl_object")):
+            raise ConnectionResetError
+        try:
+            if certificate := tls.getpeercert(binary_form=True):
+                consumer = self._consumers.with_certificate(certificate)
+            else:
+                consumer = self._consumers.with_psk(handshakes.psk_of(tls))
+        except StorageError as error:
+            raise Rejected(401, str(error)) from None
+        if not consumer:
+            named = request.get_extra_info("peercert")
+            name = named["subject"][0][0][1] if named else handshakes.psk_of(tls).identity
+            raise Rejected(
+                401, f"the consumer {name} was revoked or lost; add it with `ska consumer`"
+            )
+        return consumer
 
 
 def _json(status: int, body: Json) -> web.Response:

@@ -1,10 +1,13 @@
 """Session keys for consumers: what ETSI 014 and SKIP may ask for."""
 
+import copy
 from collections.abc import Sequence
+from typing import Self
 
 from ska.agent.consumers.queues import MAX_PER_REQUEST, Queues, Threads
+from ska.agent.consumers.requests import Rejected
 from ska.agent.metrics import Metrics
-from ska.agent.outputs.wireguard.refresh import SESSION_KEY_BYTES
+from ska.agent.outputs.refresh import SESSION_KEY_BYTES
 from ska.device import Device
 from ska.errors import InputError, KeyUnavailable
 from ska.protocol import keyid, names
@@ -26,9 +29,18 @@ class Keys:
         self._issued, self._collected = map(metrics.keys.labels, ("issued", "collected"))
         self._queues = Queues()
         self._readers = Threads(_READERS)
+        self._only: Sequence[str] = ()
+
+    def limited_to(self, peers: Sequence[str]) -> Self:
+        """The same keys, for a consumer that may name only `peers`, if there are any."""
+        if not peers:
+            return self
+        limited = copy.copy(self)
+        limited._only = peers
+        return limited
 
     async def issue(self, peer: str, count: int, bits: int) -> list[SessionKey]:
-        peer = read_peer(peer)
+        peer = self._allowed(peer)
         if not 1 <= count <= MAX_PER_REQUEST:
             raise InputError(f"number shall be from 1 to {MAX_PER_REQUEST}")
         _check_size(bits)
@@ -41,7 +53,7 @@ class Keys:
         return keys
 
     async def collect(self, peer: str, key_ids: Sequence[str]) -> list[SessionKey]:
-        peer = read_peer(peer)
+        peer = self._allowed(peer)
         if not 1 <= len(key_ids) <= MAX_PER_REQUEST:
             raise InputError(f"name from 1 to {MAX_PER_REQUEST} keys in one request")
         try:
@@ -49,7 +61,7 @@ class Keys:
         except InputError as error:
             raise KeyUnavailable(str(error)) from None
         if any(key_id.length == SESSION_KEY_BYTES for key_id in parsed):
-            raise KeyUnavailable("keys of that size are reserved for WireGuard")
+            raise KeyUnavailable("keys of that size are reserved for outputs")
         queue = peer, frozenset(key_id.link for key_id in parsed)
         keys = await self._queues.join(
             queue, lambda ids: self._device.collect_many(peer, ids), key_ids
@@ -59,7 +71,7 @@ class Keys:
 
     async def available(self, peer: str) -> int:
         """Count the keys left on the link to `peer`, opening one if need be."""
-        peer = read_peer(peer)
+        peer = self._allowed(peer)
 
         def renew(_: list[str]) -> list[SessionKey]:
             self._device.renew(peer)
@@ -72,7 +84,19 @@ class Keys:
         return link.unissued if link else 0
 
     async def peers(self) -> list[str]:
-        return [peer.name for peer in await self._readers.run(self._device.peers)]
+        if self._only:
+            return list(self._only)
+        # The key server lists no devices, so those never met are covered by a pattern.
+        return [*(peer.name for peer in await self._readers.run(self._device.peers)), "*"]
+
+    def _allowed(self, text: str) -> str:
+        peer = read_peer(text)
+        if self._only and peer not in self._only:
+            raise Rejected(
+                401,
+                f"this consumer is limited to {', '.join(self._only)}; add it anew to change that",
+            )
+        return peer
 
 
 def read_peer(text: str) -> str:
@@ -89,4 +113,4 @@ def _check_size(bits: int) -> None:
     if not MIN_BITS <= bits <= MAX_BITS:
         raise InputError(f"size shall be from {MIN_BITS} to {MAX_BITS}, in bits")
     if bits == 8 * SESSION_KEY_BYTES:
-        raise InputError(f"size {bits} is reserved for WireGuard; ask for another")
+        raise InputError(f"size {bits} is reserved for outputs; ask for another")

@@ -1,6 +1,7 @@
 """What ETSI 014 and SKIP share in reading a request."""
 
 import re
+from urllib.parse import unquote
 
 from aiohttp.web import BaseRequest
 
@@ -22,6 +23,16 @@ def is_callers_fault(error: SkaError) -> bool:
     if isinstance(error, Refused):
         return error.reason in PEER_REFUSALS
     return isinstance(error, InputError | KeyUnavailable)
+
+
+def segments(request: BaseRequest) -> tuple[str, ...]:
+    """A base URL that ends in a slash gives an empty one, which means nothing."""
+    path = (
+        request.raw_path.partition("?")[0]
+        if request.raw_path[:1] == "/"
+        else request.rel_url.raw_path
+    )
+    return tuple(unquote(each) for each in path.split("/") if each)
 
 
 def parameter(request: BaseRequest, name: str) -> str | None:

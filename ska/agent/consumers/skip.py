@@ -1,11 +1,17 @@
-"""Cisco's Secure Key Integration Protocol, with certificates. A system ID is a device's name."""
+"""Cisco's Secure Key Integration Protocol. A system ID is a device's name."""
 
 import os
 
 from aiohttp.web import BaseRequest
 
 from ska.agent.consumers.keys import DEFAULT_BITS, Keys
-from ska.agent.consumers.requests import Rejected, is_callers_fault, parameter, whole_number
+from ska.agent.consumers.requests import (
+    Rejected,
+    is_callers_fault,
+    parameter,
+    segments,
+    whole_number,
+)
 from ska.common.documents import Json
 from ska.errors import InputError, SkaError
 from ska.protocol.tree import SessionKey
@@ -16,15 +22,16 @@ MAX_ENTROPY_BITS = 65_536
 async def answer(request: BaseRequest, keys: Keys) -> Json:
     if request.method != "GET":
         raise Rejected(405, "SKIP takes GET only")
-    match request.rel_url.parts[1:]:
+    if request.body_exists:
+        raise InputError("SKIP takes no body; put the parameters in the query")
+    match segments(request):
         case ("capabilities",):
             return {
                 "entropy": True,
                 "key": True,
                 "algorithm": "SKA",
                 "localSystemID": keys.name,
-                # The key server lists no devices, so those never met are covered by a pattern.
-                "remoteSystemID": [*await keys.peers(), "*"],
+                "remoteSystemID": await keys.peers(),
             }
         case ("key",):
             bits = whole_number(parameter(request, "size"), "size", DEFAULT_BITS)

@@ -4,10 +4,11 @@ import itertools
 import os
 import subprocess
 from base64 import b64decode, b64encode
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
+from ska.common import files
 from ska.errors import ConfigError
 from ska.protocol.crypto.secret import KEY_BYTES, Secret
 
@@ -51,6 +52,15 @@ def read(name: str) -> Interface:
         ) from None
 
 
+def traffic(name: str) -> list[str]:
+    """The interface's counters, which cost no process to read. Empty if it is not there."""
+    try:
+        with open("/proc/self/net/dev", errors="replace") as lines:
+            return [line for line in lines if line.lstrip().startswith(f"{name}:")]
+    except OSError as error:
+        raise files.failure("read", "/proc/self/net/dev", error) from None
+
+
 def _parse(dump: str) -> Interface:
     own, *rows = (line.split("\t") for line in dump.splitlines())
     peers = {
@@ -92,13 +102,13 @@ def install(name: str, keys: Mapping[bytes, Secret], cut: Collection[bytes] = ()
                 _recreate(name, peer, state, keys[peer])
 
 
-def close(name: str, peers: Iterable[bytes]) -> None:
-    """Give each peer a key that nobody else has."""
+def close(name: str, is_ours: Callable[[bytes], bool]) -> None:
+    """Give each of our peers a key that nobody else has."""
     try:
         present = read(name).peers
     except NoInterface:
         return
-    keys = {peer: Secret(os.urandom(KEY_BYTES)) for peer in peers if peer in present}
+    keys = {peer: Secret(os.urandom(KEY_BYTES)) for peer in present if is_ours(peer)}
     install(name, keys, {peer for peer in keys if present[peer].key is None})
 
 

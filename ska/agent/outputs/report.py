@@ -1,18 +1,22 @@
-"""What the agent leaves on disk about its tunnels, for `ska status` and `ska agent --close`."""
+"""What the agent leaves on disk about its outputs, for `ska status` and `ska agent --close`."""
 
-from base64 import b64decode
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import msgspec
+
 from ska.agent import folder as stored
 from ska.agent.folder import REPORT, SPARE_REPORT, Folder
+from ska.agent.kinds import WORDS
 from ska.agent.links import uptime
+from ska.agent.outputs.settings import Settings
 from ska.common.documents import Json
 from ska.errors import StorageError
 
 
 class Row(NamedTuple):
-    interface: str
+    kind: str
+    name: str
     peer: str
     public_key: str
     period: float
@@ -20,8 +24,12 @@ class Row(NamedTuple):
     """When the latest real key went in, in seconds since the boot."""
     closed: bool = True
     """Whether a random key has gone in since."""
-    handshake: bool = False
+    in_use: bool = False
     problem: str = ""
+
+    @property
+    def who(self) -> str:
+        return self.peer or self.public_key
 
     def state(self, now: float) -> str:
         if self.installed_at is None:
@@ -34,6 +42,8 @@ class Row(NamedTuple):
 
 
 class Report(NamedTuple):
+    outputs: Sequence[Settings]
+    """All that may hold a key."""
     rows: Sequence[Row]
     stopped: bool
     """Whether every tunnel was closed when the agent ended."""
@@ -41,47 +51,62 @@ class Report(NamedTuple):
 
 def save(folder: Folder, report: Report, *, spare: bool = False) -> None:
     data = {"stopped": report.stopped, "tunnels": [row._asdict() for row in report.rows]}
+    data["outputs"] = msgspec.json.decode(msgspec.json.encode(report.outputs))
     with folder.locked() as locked:
         stored.save(locked, dict.fromkeys([SPARE_REPORT, REPORT] if spare else [REPORT], data))
 
 
 def load(folder: Folder, name: str = REPORT) -> Report | None:
     def decode(data: Json) -> Report:
-        return Report([_checked(Row(**row)) for row in data["tunnels"]], data["stopped"])
+        try:
+            outputs = msgspec.convert(data["outputs"], list[Settings])
+            rows = [msgspec.convert(Row(**row)[:], Row) for row in data["tunnels"]]
+        except msgspec.ValidationError as error:
+            raise ValueError from error
+        if not all(each.name.isprintable() for each in outputs):
+            raise ValueError("not an output")
+        return Report(outputs, list(map(_checked, rows)), data["stopped"])
 
     return folder.load(name, decode)
 
 
 def _checked(row: Row) -> Row:
-    b64decode(row.public_key, validate=True)
     times = [row.period] if row.installed_at is None else [row.period, row.installed_at]
-    if not ((row.interface + row.peer).isprintable() and all(0 <= t < 1 << 63 for t in times)):
+    if not (
+        row.kind in WORDS
+        and (row.name + row.who).isprintable()
+        and all(0 <= t < 1 << 63 for t in times)
+    ):
         raise ValueError("not a tunnel")
-    return row._replace(handshake=bool(row.handshake), problem=str(row.problem))
+    return row
 
 
-def describe(home: str) -> list[dict[str, object]]:
-    """The rows of `ska status`. If they cannot be read, `Folder.problems` says why."""
+def describe(home: str) -> dict[str, list[dict[str, object]]]:
+    """The rows of `ska status`, by kind. If they cannot be read, `Folder.problems` says why."""
     folder = Folder(home)
     try:
         report = load(folder)
     except StorageError:
         report = None
     if report is None:
-        return []
+        return {}
     now, ended = uptime(), ""
     if report.stopped:
         ended = "the agent is not running"
     elif not folder.is_claimed():
         ended = "the agent was killed; start it, or run `ska agent --close`"
-    return [
-        {
-            "interface": row.interface,
-            "peer": row.peer,
-            "state": "stale" if ended else row.state(now),
-            "key_age": None if (age := row.key_age(now)) is None or age < 0 else int(age),
-            "handshake": row.handshake,
-            "problem": ended or row.problem or None,
-        }
-        for row in report.rows
-    ]
+    tables: dict[str, list[dict[str, object]]] = {}
+    for row in report.rows:
+        (name, in_use), age, state = WORDS[row.kind], row.key_age(now), row.state(now)
+        overdue = "no new key has come in time; see the agent's log" if state == "stale" else None
+        tables.setdefault(row.kind, []).append(
+            {
+                name: row.name,
+                "peer": row.who,
+                "state": "stale" if ended else state,
+                "key_age": None if age is None or age < 0 else int(age),
+                in_use: row.in_use,
+                "problem": ended or row.problem or overdue,
+            }
+        )
+    return tables

@@ -104,14 +104,27 @@ class _Round(NamedTuple):
 
 
 def begin(
-    own: Party, private_key: Secret, peer: Party, timing: Timing, random: Random, now: float
+    own: Party,
+    private_key: Secret,
+    peer: Party,
+    timing: Timing,
+    random: Random,
+    now: float,
+    label: str = "",
 ) -> "End":
-    """Return this end, closed. Raise `ValueError` if the peer's key is of low order."""
+    """Return this end, closed. Raise `ValueError` if the peer's key is of low order.
+
+    `label` is the output's kind and name. WireGuard has none, as its keys are its own.
+    """
     private = X25519PrivateKey.from_private_bytes(private_key.reveal())
     shared = Secret(private.exchange(X25519PublicKey.from_public_bytes(peer.public_key)))
     issuer, collector = sorted((own, peer), key=lambda party: party.public_key)
     context = join(
-        issuer.name.encode(), issuer.public_key, collector.name.encode(), collector.public_key
+        issuer.name.encode(),
+        issuer.public_key,
+        collector.name.encode(),
+        collector.public_key,
+        *([label.encode()] if label else []),
     )
     role = Issuer if own is issuer else Collector
     return role(context, combine(_GATE, context, shared), timing, random, now)
@@ -125,16 +138,18 @@ class End(ABC):
         self, context: bytes, gate: Secret, timing: Timing, random: Random, now: float
     ) -> None:
         self.key = Secret(random(KEY_BYTES))
-        """What the interface must hold."""
+        """What the output must hold."""
         self.keyed_at: float | None = None
         """None while `key` is random."""
+        self.key_id = ""
+        """That of the session key behind `key`, if there is one."""
         self.barred = False
         self._sent_header, self.header = (
             (VERSION + derive(gate, _ROUTE, role).reveal())[:HEADER_BYTES] for role in self._ROLES
         )
         self._context = context
         self._gate = gate
-        self._timing = timing
+        self.timing = timing
         self._random = random
         self._nonce = random(NONCE_BYTES)
         self._nonce_at = now
@@ -145,7 +160,7 @@ class End(ABC):
 
     def tick(self, now: float) -> Send | None:
         self._age(now)
-        interval = self._timing.retry if self._due(now) else self._timing.heartbeat
+        interval = self.timing.retry if self._due(now) else self.timing.heartbeat
         if self.barred or self._taking or now < self._spoke_at + interval:
             return None
         self._spoke_at = now
@@ -172,7 +187,7 @@ class End(ABC):
         if key and len(key.reveal()) == SESSION_KEY_BYTES:
             answer = self._finish(key, *taking, now)
         if answer is None:
-            self._quiet_until = now + self._timing.pause
+            self._quiet_until = now + self.timing.pause
         return answer
 
     def bar(self, barred: bool) -> None:
@@ -192,7 +207,7 @@ class End(ABC):
     def _finish(self, key: SessionKey, cause: Message, began: float, now: float) -> Send | None: ...
 
     def _due(self, now: float) -> bool:
-        return self.keyed_at is None or now >= self.keyed_at + self._timing.period
+        return self.keyed_at is None or now >= self.keyed_at + self.timing.period
 
     def _age(self, now: float) -> None:
         if self.keyed_at is not None and self._too_old(self.keyed_at, now):
@@ -201,10 +216,13 @@ class End(ABC):
             self._replace_nonce(now)
 
     def _too_old(self, began: float, now: float) -> bool:
-        return now >= began + self._timing.max_age
+        return now >= began + self.timing.max_age
 
     def _close(self) -> None:
-        self.key, self.keyed_at = Secret(self._random(KEY_BYTES)), None
+        self.key, self.keyed_at, self.key_id = Secret(self._random(KEY_BYTES)), None, ""
+
+    def _install(self, agreed: _Round) -> None:
+        self.key, self.keyed_at, self.key_id = agreed.psk, agreed.began, agreed.key_id.hex()
 
     def _replace_nonce(self, now: float) -> None:
         self._nonce, self._nonce_at = self._random(NONCE_BYTES), now
@@ -212,7 +230,7 @@ class End(ABC):
     def _take(self, cause: Message, now: float) -> None:
         self._replace_nonce(now)
         self._taking = cause, now
-        self._quiet_until = now + self._timing.retry
+        self._quiet_until = now + self.timing.retry
 
     def _derive(self, key: SessionKey, challenge: bytes, began: float) -> _Round:
         key_id = keyid.read_hex(key.id)
@@ -246,7 +264,8 @@ class Issuer(End):
         announced = self._round
         live = announced and not self._too_old(announced.began, now)
         if announced and live and hmac.compare_digest(message.proof, announced.receipt):  # I1
-            self.key, self.keyed_at, self._round = announced.psk, announced.began, None
+            self._install(announced)
+            self._round = None
             self._replace_nonce(now)
             return None
         if message.echo != self._nonce or (
@@ -291,5 +310,6 @@ class Collector(End):
         announced = self._derive(key, cause.echo, began)
         if not hmac.compare_digest(cause.proof, announced.claim) or self._too_old(began, now):
             return None
-        self.key, self.keyed_at, self._round = announced.psk, began, announced  # C3
+        self._install(announced)  # C3
+        self._round = announced
         return self._state(now, cause.nonce)

@@ -1,1 +1,0 @@
-"""Fresh preshared keys for WireGuard peers, as docs/specification/refresh.md specifies."""
