@@ -52,7 +52,7 @@ RECEIPT = b"ska/v2 receipt"
 ENVELOPE_DIGEST = b"ska/v2 envelope digest"
 
 # Agents
-CLAIM = b"ska/v2 claim"
+KEY_CLAIM = b"ska/v2 key claim"
 GATE_KEY = b"ska/v2 gate key"
 
 # The route
