@@ -2,6 +2,7 @@
 
 import socket
 import ssl
+import threading
 import time
 from contextlib import closing
 
@@ -179,3 +180,35 @@ def test_a_site_that_is_not_the_server_is_named_and_not_quoted(site, status, cau
             site.enrol(transport=None, url=url)
     assert url in str(error.value)
     assert "Welcome" not in str(error.value)
+
+
+def test_an_answer_that_drips_on_a_kept_connection_ends_in_time(site):
+    def drip(connection):
+        connection.recv(65536)
+        connection.sendall(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n")
+        assert used.wait(60)
+        connection.sendall(b"HTTP/1.1 200 OK\r\nx: ")
+        while True:
+            connection.sendall(b"x")
+            time.sleep(0.05)
+
+    used = threading.Event()
+    with listening(drip) as port, closing(Direct(site.path, f"http://127.0.0.1:{port}")) as way:
+        assert way.exchange(b"", 60) == b""
+        threading.Timer(0.5, used.set).start()
+        with pytest.raises(Unavailable, match=r"in time|timed out"):
+            way.exchange(b"", 2)
+
+
+def test_tls_stays_in_the_callers_thread(live, monkeypatch):
+    """A thread that has used OpenSSL locks it as it ends, and so would hang a child forked then."""
+    monkeypatch.setattr(network, "_SILENCE_SECONDS", 60)
+    threads, write = set(), ssl.SSLSocket.send
+
+    def noting(*arguments):
+        threads.add(threading.current_thread())
+        return write(*arguments)
+
+    monkeypatch.setattr(ssl.SSLSocket, "send", noting)
+    live.enrol(url=live.urls[0])
+    assert threads == {threading.current_thread()}

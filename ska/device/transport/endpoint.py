@@ -5,16 +5,20 @@ import ssl
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from contextvars import ContextVar
+from functools import partial
 from os.path import dirname
 from typing import Any
+from weakref import WeakSet
 
 import httpcore
 
 from ska.common.addresses import Url
 from ska.device.transport import failures
 from ska.device.transport.failures import Failed
+from ska.device.transport.line import Line
 from ska.device.transport.proxies import proxy_for
 from ska.errors import ConfigError, StorageError
 from ska.protocol.envelope import PATH
@@ -25,6 +29,7 @@ MAX_ANSWER_BYTES = 32 * 1024 * 1024
 CONNECT_SECONDS = 8
 _KEEP_SECONDS = 5
 _ERRORS = httpcore.TimeoutException, httpcore.NetworkError, httpcore.ProtocolError
+_line: ContextVar[Line] = ContextVar("line")
 
 
 def tls_context(route: Route, credential: str) -> ssl.SSLContext:
@@ -65,7 +70,7 @@ class _Dialler(httpcore.SyncBackend):
         self._host = host
 
     def connect_tcp(self, host: str, *args: Any, **options: Any) -> httpcore.NetworkStream:
-        return super().connect_tcp(self._host, *args, **options)
+        return _line.get().dial(partial(super().connect_tcp, self._host or host, *args, **options))
 
 
 class Endpoint:
@@ -78,6 +83,7 @@ class Endpoint:
         self._proxy = ""
         self._pool: httpcore.ConnectionPool | None = None
         self._at: dict[str, Endpoint] = {}
+        self._streams = WeakSet[httpcore.NetworkStream]()
         self._lock = threading.Lock()
         self._users, self._closing = 0, False
 
@@ -90,9 +96,9 @@ class Endpoint:
         for each in list(self._at.values()):
             each.close()
 
-    def post(self, request: bytes, seconds: float, sending: Callable[[], None]) -> bytes:
-        """Each step has `seconds`. `sending` is called once there is a connection."""
-        status, body = self._ask("POST", request, seconds, sending)
+    def post(self, request: bytes, seconds: float, line: Line) -> bytes:
+        """Each step has `seconds`."""
+        status, body = self._ask("POST", request, seconds, line)
         if status != 200:
             raise failures.of_status(self.url, self._proxy, status, body)
         return body
@@ -100,7 +106,7 @@ class Endpoint:
     def is_alive(self) -> bool:
         """Only a hint. A node refuses this at once, whatever its queues and its store are doing."""
         try:
-            return self._ask("GET", None, CONNECT_SECONDS, lambda: None)[0] == 405
+            return self._ask("GET", None, CONNECT_SECONDS, Line())[0] == 405
         except Failed:
             return False
 
@@ -120,11 +126,11 @@ class Endpoint:
         ]
 
     def _ask(
-        self, method: str, content: bytes | None, seconds: float, sending: Callable[[], None]
+        self, method: str, content: bytes | None, seconds: float, line: Line
     ) -> tuple[int, bytes]:
         def trace(event: str, facts: dict[str, Any]) -> None:
             if event.endswith("request_headers.started") and facts["request"].method != b"CONNECT":
-                sending()
+                line.sending()
 
         try:
             url = Url.read(self.url)
@@ -134,7 +140,7 @@ class Endpoint:
         body = bytearray()
         try:
             with (
-                self._using(url) as pool,
+                self._using(url, line) as pool,
                 pool.stream(
                     method,
                     self._target(url),
@@ -143,6 +149,8 @@ class Endpoint:
                     extensions={"timeout": timeout, "trace": trace},
                 ) as response,
             ):
+                with self._lock:
+                    self._streams.add(response.extensions["network_stream"])
                 end = time.monotonic() + 4 * seconds
                 for chunk in response.iter_stream():
                     body += chunk
@@ -162,13 +170,19 @@ class Endpoint:
         return httpcore.URL(scheme=url.scheme, host=host, port=port, target=url.prefix + PATH)
 
     @contextmanager
-    def _using(self, url: Url) -> Iterator[httpcore.ConnectionPool]:
+    def _using(self, url: Url, line: Line) -> Iterator[httpcore.ConnectionPool]:
         with self._lock:
             pool = self._pool = self._pool or self._open(url)
+            # The pool may use one of these again. Another thread could be closing them.
+            for stream in () if self._users else self._streams:
+                line.hold(stream)
             self._users += 1
+        token = _line.set(line)
         try:
-            yield pool
+            with closing(line):
+                yield pool
         finally:
+            _line.reset(token)
             with self._lock:
                 self._users -= 1
                 if self._closing and not self._users:
@@ -182,5 +196,5 @@ class Endpoint:
             proxy.settings if proxy else None,
             max_connections=None,
             keepalive_expiry=_KEEP_SECONDS,
-            network_backend=None if proxy else _Dialler(self.address or url.address.host),
+            network_backend=_Dialler("" if proxy else self.address or url.address.host),
         )

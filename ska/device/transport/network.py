@@ -4,7 +4,6 @@ import random
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import TypeVar
@@ -13,6 +12,7 @@ from ska.device.refusals import NeverSent
 from ska.device.transport import failures
 from ska.device.transport.endpoint import CONNECT_SECONDS, Endpoint
 from ska.device.transport.failures import Failed
+from ska.device.transport.line import Line, start
 from ska.errors import AuthenticationFailed
 from ska.protocol.envelope import WATCH_SECONDS
 from ska.protocol.route import Route
@@ -33,73 +33,60 @@ class _Overtaken(Exception):
         self.by = by
 
 
-class _Attempt:
-    """One sending, in a thread: a timeout covers one step, and none covers looking up a name."""
+class _Overseer:
+    """Cuts one sending short, if its time is up or another node should have it."""
 
     def __init__(self, endpoint: Endpoint, *, connection_is_proof: bool) -> None:
-        self.endpoint = endpoint
-        self.answer = Future[bytes]()
-        self.alive = SimpleQueue[Endpoint]()
-        """Gains each endpoint that shows life, and this one also when it fails."""
-        self.connection_is_proof = connection_is_proof
-        self._lock = threading.Lock()
-        self._sent = self._over = False
+        self.rival: Endpoint | None = None
+        self.line = Line(lambda: self._alive.put(endpoint) if connection_is_proof else None)
+        self._endpoint = endpoint
+        self._connection_is_proof = connection_is_proof
+        self._alive = SimpleQueue[Endpoint]()
+        self._over = threading.Event()
 
-    def run(self, request: bytes, seconds: float) -> None:
-        try:
-            self.answer.set_result(self.endpoint.post(request, seconds, self._sending))
-        except Exception as error:
-            self.answer.set_exception(error)
-        self.alive.put(self.endpoint)
+    def run(self, others: Sequence[Endpoint], seconds: float, end: float | None) -> None:
+        self.rival = self._find_rival(others, seconds - _SILENCE_SECONDS)
+        if self.rival or (end and not self._over.wait(end - time.monotonic())):
+            self.line.cut()
 
-    def end(self) -> bool:
-        """Return whether the request has left. If not, it never will."""
-        with self._lock:
-            self._over = True
-            return self._sent
+    def stop(self) -> None:
+        self._over.set()
+        self._alive.put(self._endpoint)
 
-    def _sending(self) -> None:
-        with self._lock:
-            if self._over:
-                raise failures.of_silence(self.endpoint.url)
-            self._sent = True
-        if self.connection_is_proof:
-            self.alive.put(self.endpoint)
-
-    def rival(self, others: Sequence[Endpoint], seconds: float) -> Endpoint | None:
+    def _find_rival(self, others: Sequence[Endpoint], seconds: float) -> Endpoint | None:
         """Return a node that answers a probe while this one shows no life.
 
         The request itself is not raced, as a copy that came late would look like a stolen home.
         """
         if self._next_alive(_SILENCE_SECONDS):
             return None
-        _start(self._scout_own, bool(others))
+        start(self._scout_own, bool(others))
         for each in others:
-            _start(self._scout, each)
+            start(self._scout, each)
         first, end = self._next_alive(seconds), time.monotonic() + _SILENCE_SECONDS
         latest = first
-        while latest and latest is not self.endpoint:
+        while latest and latest is not self._endpoint:
             latest = self._next_alive(end - time.monotonic())
         return None if latest else first
 
     def _next_alive(self, seconds: float) -> Endpoint | None:
         with suppress(Empty):
-            return self.alive.get(timeout=max(seconds, 0))
+            return self._alive.get(timeout=max(seconds, 0))
         return None
 
     def _scout_own(self, has_others: bool) -> None:
-        for each in (siblings := self.endpoint.by_address()):
-            _start(self._probe, each)
-        if (siblings or has_others) and not self.connection_is_proof:
-            self._probe(self.endpoint)
+        for each in (siblings := self._endpoint.by_address()):
+            start(self._probe, each)
+        if (siblings or has_others) and not self._connection_is_proof:
+            self._probe(self._endpoint)
 
     def _scout(self, endpoint: Endpoint) -> None:
         for each in endpoint.by_address() or [endpoint]:
-            _start(self._probe, each)
+            start(self._probe, each)
 
     def _probe(self, endpoint: Endpoint) -> None:
         if endpoint.is_alive():
-            self.alive.put(endpoint)
+            self._alive.put(endpoint)
 
 
 class Network:
@@ -173,20 +160,19 @@ class Network:
         longest = WATCH_SECONDS + 10 if self._watching else _ANSWER_SECONDS
         seconds = min(max(share, _TRYING * _LEAST_SECONDS), longest)
         # The kernel of a stopped node still connects, and so does a proxy in front of it.
-        attempt = _Attempt(endpoint, connection_is_proof=endpoint.is_mutual or self._watching)
-        _start(attempt.run, request, seconds)
+        overseer = _Overseer(endpoint, connection_is_proof=endpoint.is_mutual or self._watching)
+        start(overseer.run, tuple(others), seconds, end)
         try:
-            if rival := attempt.rival(others, seconds - _SILENCE_SECONDS):
-                raise _Overtaken(rival)
-            return attempt.answer.result(end and end - time.monotonic())
-        except TimeoutError:
+            return endpoint.post(request, seconds, overseer.line)
+        except Failed:
+            if not overseer.line.is_cut:
+                raise
+            if overseer.rival:
+                raise _Overtaken(overseer.rival) from None
             raise failures.of_silence(endpoint.url) from None
         finally:
-            self._sent |= attempt.end()
-
-
-def _start(work: Callable[..., None], *arguments: object) -> None:
-    threading.Thread(target=work, args=arguments, daemon=True).start()
+            overseer.stop()
+            self._sent |= overseer.line.has_sent
 
 
 def _without(endpoint: Endpoint, endpoints: list[Endpoint]) -> list[Endpoint]:
