@@ -28,7 +28,7 @@ from ska.server.store.database import Database
 from ska.server.store.records import Store, has_changed_heading
 from ska.server.store.rows import MetaRow
 from ska.server.store.tables import DamagedRecord
-from ska.server.vault import KeyLost, Vault, kinds, pending
+from ska.server.vault import KeyLost, Vault, VaultUnavailable, kinds, pending
 
 if TYPE_CHECKING:
     from ska.common.pki import CertificateAuthority
@@ -146,7 +146,8 @@ class Directory:
         vault = self.vault
         try:
             return use(vault)
-        except KeyLost:
+        except VaultUnavailable:
+            # The old vault may have lost the keys, or be gone altogether.
             self.follow_move()
             if self.vault is vault:
                 raise

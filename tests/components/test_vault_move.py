@@ -89,6 +89,16 @@ def test_an_earlier_backup_is_restored_and_moved_keys_are_erased_in_their_time(d
     alice.rekey()
 
 
+def test_a_running_server_follows_a_move_though_the_old_vault_is_gone(deploy, keyfile, tmp_path):
+    site = deploy(kms=keyfile.config)
+    alice, invite = site.enrol(), site.invite()
+    (tmp_path / "next").mkdir()
+    with Server.open(site.path) as other:
+        moving.move(other, KeyFile(tmp_path / "next").config)
+    with keyfile.away():
+        agree(site.use(invite), alice)
+
+
 def test_a_key_file_is_replaced_and_another_node_follows_once_it_is_told(deploy, tmp_path):
     site = deploy("keyfile-postgres", nodes=2).start()
     alice, bob, invite = site.enrol(), site.enrol(), site.invite()
