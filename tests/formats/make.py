@@ -27,10 +27,15 @@ def make(folder):
         ServerProcess(server.path, url) as process,
     ):
         invites = {name: folder / f"{name}.invite" for name in ("alice", "bob", "carol", "dave")}
-        server.invite_many(invites)
+        for name, file in invites.items():
+            server.invite(name, file, role="admin" if name == "bob" else None)
         alice, bob, _ = (
             Device.enroll(invites[name], folder / name) for name in ("alice", "bob", "dave")
         )
+        server.group_add("hubs", ["alice"])
+        server.group_allow("hubs", "spokes")
+        server.group_lifetime("spokes", 86_400)
+        server.token("spoke", folder / "spoke.token", uses=2, groups=["spokes"])
         server.revoke("dave")
         taken = agree(alice, bob)
         keys = {"held": alice.session("bob"), "offered": bob.session("alice")}
@@ -44,7 +49,8 @@ def make(folder):
     expected = {name: [key.id, key.reveal().hex()] for name, key in keys.items()}
     (folder / "expected.json").write_text(json.dumps(expected | {"time": time.time()}, indent=1))
     bench = [Path(sys.executable).with_name("bench"), "stages", "--runs", "3", "--scheme", "hybrid"]
-    subprocess.run([*bench, "-o", "results.json"], cwd=folder, check=True)
+    # A result file records the folder that its run began in.
+    subprocess.run([*bench, "-o", folder.absolute() / "results.json"], cwd="/", check=True)
 
 
 if __name__ == "__main__":

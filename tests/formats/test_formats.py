@@ -10,7 +10,12 @@ from ska.agent.consumers.credentials import Consumers
 from ska.agent.folder import Folder
 from ska.errors import KeyUnavailable, Refused
 from ska.server import restore
+from tests.formats.stored import FIXTURES
 from tests.harness import agree
+
+since_format_2 = pytest.mark.parametrize(
+    "stored", FIXTURES[1:], ids=lambda path: path.name, indirect=True
+)
 
 
 def test_homes_and_server_still_give_the_stored_keys(on_either):
@@ -39,6 +44,39 @@ def test_a_backup_restores(stored):
         assert restore.confirm(server) == ["alice", "bob"]
     alice = stored.device("alice")
     alice.rekey()
+    agree(alice, stored.device("bob"))
+
+
+@since_format_2
+def test_a_token_enrols_into_its_group_under_the_stored_rules(on_either):
+    spoke = on_either.enrol("spoke1", "spoke.token")
+    key = agree(spoke, on_either.device("alice"))
+    assert key.expires_at <= on_either.clock.now() + 86_400
+    with pytest.raises(Refused):
+        spoke.session("bob")
+
+
+@since_format_2
+def test_an_admin_invites_and_the_authority_replaces(stored):
+    alice = stored.device("alice")
+    stored.admin("bob").invite("erin", stored.folder / "erin.invite")
+    agree(stored.enrol("erin"), alice)
+    with stored.server() as server:
+        server.invite("erin", stored.folder / "again.invite", replace=True)
+    replacement = stored.enrol("erin", "again.invite")
+    alice.sync()
+    agree(alice, replacement)
+
+
+@since_format_2
+def test_a_ticket_lets_a_lost_device_rejoin(stored):
+    stored.sql("DELETE FROM devices WHERE name = 'alice'")
+    alice = stored.device("alice")
+    with pytest.raises(Refused, match="confirm"):
+        alice.sync()
+    with stored.server() as server:
+        assert server.confirm(["alice"]) == ["alice"]
+    alice.sync()
     agree(alice, stored.device("bob"))
 
 

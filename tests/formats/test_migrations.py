@@ -24,6 +24,12 @@ OLD_TABLES = "ska_meta", "storage_keys", "wrap_keys", "devices", "identities", "
 CHANGES = "SELECT id, name, status, secrets FROM devices ORDER BY id"
 
 
+@pytest.fixture(params=FIXTURES[:-1], ids=lambda path: path.name)
+def stored(request, tmp_path):
+    """Today's format has nothing to migrate."""
+    return Stored(request.param, tmp_path / "stored")
+
+
 @pytest.fixture(params=["sqlite", "postgres"])
 def fresh(request, tmp_path):
     """Make another copy of what 0.1 stored, whose rows have no tags."""
