@@ -124,7 +124,7 @@ class Pair:
         calls: Counter[str] = Counter()
         for family in text_string_to_metric_families(page):
             for sample in family.samples:
-                if sample.name == "ska_requests_total":
+                if sample.name == "ska_requests_total" and sample.value:
                     calls[sample.labels["operation"]] += int(sample.value)
         return Spent(sum(self._path.wire_bytes()), calls)
 

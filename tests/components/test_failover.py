@@ -27,8 +27,8 @@ def replicated(scratch, **options):
         url = primary.create_database()
         # SKA must override this, or a promotion would undo what it has acknowledged.
         primary.set("synchronous_commit", "local")
+        primary.set("synchronous_standby_names", "*")
         with Postgres(primary=primary) as standby:
-            primary.set("synchronous_standby_names", "*")
             both = url.replace(f":{primary.port}/", f":{primary.port},127.0.0.1:{standby.port}/")
             with Deployment(scratch, database=both, **options) as site:
                 yield site.start(), primary, standby
@@ -137,14 +137,15 @@ def test_a_connection_to_a_host_that_turned_read_only_is_replaced(served):
             cursor.execute("CREATE TABLE things ()")
 
 
-def test_a_failover_under_load_repeats_no_key_and_locks_no_device_out(tmp_path):
-    with replicated(tmp_path, nodes=2) as (site, primary, standby):
+def test_a_failover_under_load_repeats_no_key_and_locks_no_device_out(tmp_path, keyfile):
+    with replicated(tmp_path, nodes=2, kms=keyfile.config) as (site, primary, standby):
         victim, load = site.enrol(), Load(site)
         with load.running():
             load.advance()
             site.server.revoke(victim.name)
             primary.kill()
             standby.sql("SELECT pg_promote()")
+            standby.set("synchronous_standby_names", "")
             load.advance()
             # The second node must have followed too.
             site.nodes[0].kill()

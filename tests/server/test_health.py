@@ -15,6 +15,7 @@ def health(site):
     with tls_client(site) as client:
         answers = client.get("/health"), monitor(site, "/health")
     [(code, status)] = {(answer.status_code, answer.json()["status"]) for answer in answers}
+    wait_for_metric(site, 1, "ska_health", status)
     return code, status, " ".join(answers[0].json().get("problems", ()))
 
 

@@ -9,9 +9,27 @@ import os
 import socket
 from collections import Counter
 from contextlib import suppress
+from itertools import product
 from typing import NamedTuple
 
+from ska.protocol import calls, operations
+from ska.protocol.envelope import Status
+from ska.protocol.reasons import Reason
+
 BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+_MESSAGES = "enrol", "rejoin", "call", *operations.NAMES.values()
+_REJECTIONS = (
+    *("refused", "not found", "length required", "too large", "too slow"),
+    *("busy", "store", "vault", "failed"),
+)
+SERIES: tuple[tuple[str, str], ...] = (
+    *product(_MESSAGES, (calls.OK, "repeat", *Reason)),
+    *product(["call"], (Status.UNKNOWN, Status.SUPERSEDED, Status.REVOKED)),
+    *product(["watch"], (Status.QUIET, Status.CHANGED)),
+    *product(["health"], ("ok", "failing", "not found", "failed")),
+    *product(["other"], _REJECTIONS),
+)
+"""Each operation with its outcomes. Prometheus sees no rise in a series that starts at one."""
 
 
 class Report(NamedTuple):

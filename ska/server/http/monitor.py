@@ -17,8 +17,8 @@ from ska.common import listener
 from ska.common.threads import Shared
 from ska.errors import SkaError
 from ska.server.directory import Directory
-from ska.server.http.health import Health
-from ska.server.http.metrics import BUCKETS, Report
+from ska.server.http.health import STATUSES, Health
+from ska.server.http.metrics import BUCKETS, SERIES, Report
 
 # A worker that has been silent for this long is gone or stuck.
 _SILENCE_SECONDS = 3
@@ -56,10 +56,12 @@ class _Monitor:
         self._health = Health(directory)
         self._sizes = Shared(self._of_store)
         self._stored: list[Metric] = []
-        self._requests: Counter[tuple[str, str]] = Counter()
+        self._status = ""
+        self._started = time.time()
+        self._requests = Counter(dict.fromkeys(SERIES, 0))
         self._troubles: Counter[str] = Counter()
-        self._buckets: dict[str, list[int]] = {}
-        self._seconds: dict[str, float] = {}
+        self._buckets = {operation: [0] * (len(BUCKETS) + 1) for operation, _ in SERIES}
+        self._seconds = dict.fromkeys(self._buckets, 0.0)
         self._workers: dict[int, tuple[float, Report]] = {}
 
     def add(self, report: Report) -> None:
@@ -67,19 +69,18 @@ class _Monitor:
         self._troubles.update(report.troubles)
         for operation, outcome, bucket, count, seconds in report.requests:
             self._requests[operation, outcome] += count
-            self._buckets.setdefault(operation, [0] * (len(BUCKETS) + 1))[bucket] += count
-            self._seconds[operation] = self._seconds.get(operation, 0) + seconds
+            self._buckets[operation][bucket] += count
+            self._seconds[operation] += seconds
 
     async def answer(self, request: web.BaseRequest) -> web.Response:
+        idle = [] if self._live_workers() else ["no worker is serving; see the server's log"]
         if request.path == "/health":
-            idle = [] if self._live_workers() else ["no worker is serving; see the server's log"]
             return await self._health.answer(idle)
         if request.path != "/metrics":
             return web.Response(status=404, text="no such path; use /metrics or /health\n")
-        stored = []
-        with suppress(TimeoutError):
-            stored = await self._sizes.result(_STORE_SECONDS)
-        self._stored = stored
+        self._stored, (self._status, _) = await asyncio.gather(
+            self._read_store(), self._health.check(idle)
+        )
         headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
         return web.Response(body=generate_latest(self), headers=headers)
 
@@ -106,10 +107,20 @@ class _Monitor:
         yield GaugeMetricFamily("ska_watches", "Watches that wait for news.", watches)
         for trouble, (name, summary) in _TROUBLES.items():
             yield CounterMetricFamily(name, summary, self._troubles[trouble])
+        yield GaugeMetricFamily("ska_started_timestamp_seconds", "The start.", self._started)
+        health = GaugeMetricFamily("ska_health", "1 for what /health says.", labels=["status"])
+        for status in STATUSES:
+            health.add_metric([status], status == self._status)
+        yield health
         yield GaugeMetricFamily(
             "ska_store_up", "Whether the store can be read.", bool(self._stored)
         )
         yield from self._stored
+
+    async def _read_store(self) -> list[Metric]:
+        with suppress(TimeoutError):
+            return await self._sizes.result(_STORE_SECONDS)
+        return []
 
     def _live_workers(self) -> dict[int, tuple[float, Report]]:
         since = time.monotonic() - _SILENCE_SECONDS
