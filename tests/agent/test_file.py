@@ -18,6 +18,7 @@ from ska.agent.throwaway import AgentProcess
 from ska.common.addresses import free_port
 from ska.errors import StorageError
 from ska.protocol.crypto.secret import Secret
+from tests.agent.network import random_key
 from tests.agent.support import client, home_of, metric, wait_for
 from tests.harness.commands import refused, ska
 from tests.harness.machines import GUIDES
@@ -118,12 +119,13 @@ def test_a_reload_changes_what_has_changed_and_bad_settings_change_nothing(deplo
     (second,) = shared(alice, bob, "added")
 
     precious = alice.folder / "precious.key"
-    precious.write_text("not a key")
+    private_key = random_key()
+    precious.write_text(private_key)
     for bad, words in (
         ("[file.x", "agent.toml"),
         (f'metrics = "127.0.0.1:{bob.agent.port}"\n', "already in use"),
         (added.replace(f"port = {alice.port}", f"port = {bob.port}"), "cannot listen on UDP"),
-        (alice.section("precious", bob), "not a key's file"),
+        (alice.section("precious", bob), "not made by the agent"),
         (f'{added}run = ["no-such-program"]', "cannot find the program"),
     ):
         alice.configure(bad)
@@ -142,8 +144,11 @@ def test_a_reload_changes_what_has_changed_and_bad_settings_change_nothing(deplo
     assert alice.agent.stop() == 0
     assert alice.key("kept") != key
     alice.configure(alice.section("precious", bob))
-    assert "not a key's file" in refused("agent", "--home", alice.home)
-    assert precious.read_text() == "not a key"
+    assert "not made by the agent" in refused("agent", "--home", alice.home)
+    assert precious.read_text() == private_key
+    alice.configure(kept)
+    alice.agent.start()
+    assert shared(alice, bob, "kept") != {key}
 
 
 def test_a_file_that_cannot_be_replaced_is_removed_on_closing_and_the_command_is_told(tmp_path):

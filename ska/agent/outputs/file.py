@@ -1,7 +1,6 @@
 """A key in a file, and a command that is told of each new one."""
 
 import os
-import re
 import shutil
 import signal
 import stat
@@ -18,7 +17,7 @@ from ska.errors import ConfigError
 from ska.protocol.crypto.secret import KEY_BYTES, Secret
 
 COMMAND_SECONDS = 10
-_KEY_OR_NOTHING = re.compile(rb"([A-Za-z0-9+/]{43}=)?\s*")
+_MARK = "ska-owned"
 
 
 class FileOutput(Output[File]):
@@ -34,8 +33,7 @@ class FileOutput(Output[File]):
     def check(self) -> None:
         path, run = self.settings.path, self.settings.run
         files.probe(os.path.dirname(path))
-        if self._is_foreign():
-            raise ConfigError(f"{path} is not a key's file; give the key a path of its own")
+        self._refuse_foreign()
         if run and not shutil.which(run[0]):
             raise ConfigError(f"cannot find the program {run[0]}; give its full path in run")
 
@@ -50,8 +48,10 @@ class FileOutput(Output[File]):
     def install(self, keys: Mapping[bytes, Key]) -> None:
         key, path = keys[ONLY], self.settings.path
         # A fixed name, so that what `kill -9` leaves is taken over.
-        draft = os.path.join(os.path.dirname(path), f".{os.path.basename(path)}.ska")
+        draft = self._beside("ska")
         try:
+            with suppress(FileExistsError):
+                os.close(os.open(self._beside(_MARK), os.O_CREAT | os.O_EXCL, 0o600))
             with suppress(FileNotFoundError):
                 os.unlink(draft)
             with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
@@ -71,10 +71,10 @@ class FileOutput(Output[File]):
         self._tell(key)
 
     def close(self) -> None:
-        if not self._key and (
-            not os.path.isdir(os.path.dirname(self.settings.path)) or self._is_foreign()
-        ):
-            return
+        if not self._key:
+            if not os.path.isdir(os.path.dirname(self.settings.path)):
+                return
+            self._refuse_foreign()
         self._problem = ""
         self.install({ONLY: Key(Secret(os.urandom(KEY_BYTES)), "", cut=True, last=False)})
         if self._command:
@@ -91,18 +91,24 @@ class FileOutput(Output[File]):
         if not self._command:
             self._start()
 
-    def _is_foreign(self) -> bool:
-        """Whether writing would destroy something that is no key."""
+    def _beside(self, ending: str) -> str:
+        folder, name = os.path.split(self.settings.path)
+        return os.path.join(folder, f".{name}.{ending}")
+
+    def _refuse_foreign(self) -> None:
+        """A private key looks just like one of ours, so only the mark tells them apart."""
         path = self.settings.path
         try:
-            if not stat.S_ISREG(os.lstat(path).st_mode):
-                return True
-            with open(path, "rb") as file:
-                return not _KEY_OR_NOTHING.fullmatch(file.read(1024))
+            found = os.lstat(path)
         except FileNotFoundError:
-            return False
+            return
         except OSError as error:
             raise files.failure("read", path, error) from None
+        ours = not found.st_size or os.path.lexists(self._beside(_MARK))
+        if not (stat.S_ISREG(found.st_mode) and ours):
+            raise ConfigError(
+                f"{path} was not made by the agent; remove it, or give the key another path"
+            )
 
     def _is_whole(self, key: Key) -> bool:
         flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
