@@ -156,7 +156,12 @@ class Agent:
             )
 
     async def _serve(self) -> None:
-        work = self._report(), self._upkeep.run(), self._directory.run()
+        work = (
+            self._report(),
+            self._upkeep.run(),
+            self._directory.run(),
+            self._keepers.finish_closing(),
+        )
         tasks: list[asyncio.Future[None]] = [*map(asyncio.create_task, work), self._keepers.crashed]
         _tell_systemd("READY=1")
         # None of them ends but by a signal or a bug, and either stops them all.

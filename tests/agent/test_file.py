@@ -151,6 +151,22 @@ def test_a_reload_changes_what_has_changed_and_bad_settings_change_nothing(deplo
     assert shared(alice, bob, "kept") != {key}
 
 
+def test_a_removed_output_that_cannot_be_closed_is_tried_again_after_a_restart_too(deploy):
+    _, alice, bob = pair(deploy)
+    mended, closed = alice.home / "mended", alice.home / "closed"
+    alice.configure(alice.section("one", bob, f"test -e {mended} && touch {closed}"))
+    alice.agent.start()
+    alice.configure()
+    assert alice.reload().returncode == 0
+    alice.agent.stop(kill=True)
+    alice.agent.start()
+    with client(alice.agent) as http:
+        wait_for(lambda: "is not yet closed" in http.get("/health").text)
+        mended.touch()
+        wait_for(lambda: http.get("/health").status_code == 200)
+    assert closed.exists()
+
+
 def test_a_file_that_cannot_be_replaced_is_removed_on_closing_and_the_command_is_told(tmp_path):
     path, told = tmp_path / "key", tmp_path / "told"
     run = "sh", "-c", f"echo $SKA_KEY_STATE >> {told}"
