@@ -175,7 +175,8 @@ def test_a_rekey_that_is_stopped_in_mid_call_hangs_nothing_and_shows_in_health(d
         os.killpg(server, signal.SIGSTOP)
         with subprocess.Popen([*SKA, "rekey", "--home", home]) as rekey:
             try:
-                wait_for(lambda: device.status().pending_call)
+                # A pending call might be the agent's own.
+                wait_for(psutil.Process(rekey.pid).net_connections)
                 rekey.send_signal(signal.SIGSTOP)
                 os.killpg(server, signal.SIGCONT)
                 assert http.get(ENC).status_code == 200
