@@ -8,16 +8,13 @@ from ska.device import Device
 from ska.errors import InputError, KeyUnavailable
 from ska.protocol import keyid, names
 
-# Key ids travel in the clear. With a length of its own, no stranger can spend another use's key.
-_KEY_BYTES = 47
-
 
 def client_context(device: Device, peer: str) -> ssl.SSLContext:
     """For connections to `peer`. A server that lacks the key is refused, whatever it shows."""
     peer = names.normalise(peer)
 
     def take() -> tuple[str, bytes]:
-        key = device.session(peer, bits=8 * _KEY_BYTES)
+        key = device.session(peer, bits=8 * handshakes.SESSION_PSK_BYTES)
         return f"{device.name} {key.id}", key.reveal()
 
     return handshakes.psk_client(take)
@@ -33,7 +30,7 @@ def server_context(device: Device, peers: Collection[str] | None = None) -> ssl.
         name, _, key_id = identity.partition(" ")
         if names.normalise(name) != name or (allowed is not None and name not in allowed):
             raise KeyUnavailable("the client is not among this context's peers; add it there")
-        if keyid.parse(key_id).length != _KEY_BYTES:
+        if keyid.parse(key_id).length != handshakes.SESSION_PSK_BYTES:
             raise KeyUnavailable("the client named a key that is not for TLS; use client_context")
         return device.collect(name, key_id).reveal()
 

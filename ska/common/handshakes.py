@@ -11,6 +11,9 @@ from typing import Any
 
 from ska.errors import ConfigError, SkaError
 
+SESSION_PSK_BYTES = 47
+"""The length of `ska.tls`'s keys, whose ids travel in the clear. The agent's consumers get none."""
+
 accepted: ContextVar[socket.socket | None] = ContextVar("accepted", default=None)
 """Set this while an event loop is given a socket, and a refused client is told why."""
 

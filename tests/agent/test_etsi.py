@@ -121,6 +121,7 @@ def test_a_failed_batch_consumes_nothing(alice, bob):
         ("GET", ENC + "?size=32", None, "size shall be from 64 to 1024"),
         ("GET", ENC + "?size=2048", None, "size shall be from"),
         ("GET", ENC + "?size=1016", None, "reserved"),
+        ("GET", ENC + "?size=376", None, "reserved"),
         ("GET", ENC + "?number=0", None, "number shall be"),
         ("GET", ENC + "?number=-1", None, "number shall be"),
         ("GET", ENC + "?number=1&number=2", None, "more than once"),

@@ -74,6 +74,12 @@ def test_a_wrong_key_or_identity_gets_an_alert_a_log_line_and_a_count(cisco, ver
     assert key not in cisco.log.read_text()
 
 
+def test_a_client_that_tries_to_resume_is_served(cisco, tmp_path):
+    for option in ("-sess_out", "-sess_in"):
+        options = "-tls1_2", option, tmp_path / "session"
+        assert "randomStr" in s_client(cisco, cisco.router, "/entropy", *options)
+
+
 def test_a_psk_consumer_has_etsi_014_its_own_peers_and_can_be_revoked(cisco):
     limited = add(cisco, "limited", "--peer", "bob")
     assert "key_ID" in s_client(cisco, limited, "/api/v1/keys/bob/enc_keys")

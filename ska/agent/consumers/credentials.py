@@ -129,17 +129,20 @@ class Consumers:
         """One context cannot do both: given a certificate, OpenSSL passes over a TLS 1.3 PSK."""
         certified = self.server_context(hosts)
         try:
-            keyed = handshakes.psk_server(self._find_psk)
+            trial = self._psk_context()
         except ConfigError as error:
             for consumer in self.listing():
                 if consumer.credential == "psk":
                     log(str(error), logging.ERROR, consumer=consumer.name)
             return lambda _: certified
-        keyed.minimum_version = ssl.TLSVersion.TLSv1_2
-        keyed.set_ciphers(_PSK_CIPHERS)
-        keyed.load_dh_params(_DH_GROUP)
-        choices = {True: keyed, False: certified, None: None}
-        return lambda opening: choices[handshakes.wants_psk(keyed, opening) if opening else None]
+
+        def choose(opening: bytes) -> ssl.SSLContext | None:
+            if not opening or (keyed := handshakes.wants_psk(trial, opening)) is None:
+                return None
+            # A new context has no TLS 1.2 session to resume, which would name no consumer.
+            return self._psk_context() if keyed else certified
+
+        return choose
 
     def server_context(self, hosts: Sequence[str]) -> ssl.SSLContext:
         # Here, as `ska consumer` has no use for an HTTP server and its start-up time.
@@ -155,6 +158,13 @@ class Consumers:
         context.set_ciphers("ECDHE+AESGCM:ECDHE+CHACHA20")
         # A ticket's key would outlive the connection, in this process's memory.
         context.options |= ssl.OP_NO_TICKET
+        return context
+
+    def _psk_context(self) -> handshakes.Context:
+        context = handshakes.psk_server(self._find_psk)
+        context.minimum_version = ssl.TLSVersion.TLSv1_2
+        context.set_ciphers(_PSK_CIPHERS)
+        context.load_dh_params(_DH_GROUP)
         return context
 
     def _current(self, file: str) -> Consumer | None:

@@ -8,6 +8,7 @@ from ska.agent.consumers.queues import MAX_PER_REQUEST, Queues, Threads
 from ska.agent.consumers.requests import Rejected
 from ska.agent.metrics import Metrics
 from ska.agent.outputs.refresh import SESSION_KEY_BYTES
+from ska.common.handshakes import SESSION_PSK_BYTES
 from ska.device import Device
 from ska.errors import InputError, KeyUnavailable
 from ska.protocol import keyid, names
@@ -20,6 +21,7 @@ DEFAULT_BITS = 256
 MIN_BITS = 64
 MAX_BITS = 8 * keyid.MAX_KEY_BYTES
 _READERS = 8
+_RESERVED_BYTES = SESSION_KEY_BYTES, SESSION_PSK_BYTES
 
 
 class Keys:
@@ -60,8 +62,8 @@ class Keys:
             parsed = [keyid.parse(key_id) for key_id in key_ids]
         except InputError as error:
             raise KeyUnavailable(str(error)) from None
-        if any(key_id.length == SESSION_KEY_BYTES for key_id in parsed):
-            raise KeyUnavailable("keys of that size are reserved for outputs")
+        if any(key_id.length in _RESERVED_BYTES for key_id in parsed):
+            raise KeyUnavailable("keys of that size are reserved for outputs and TLS")
         queue = peer, frozenset(key_id.link for key_id in parsed)
         keys = await self._queues.join(
             queue, lambda ids: self._device.collect_many(peer, ids), key_ids
@@ -112,5 +114,5 @@ def _check_size(bits: int) -> None:
         raise InputError("size shall be a multiple of 8")
     if not MIN_BITS <= bits <= MAX_BITS:
         raise InputError(f"size shall be from {MIN_BITS} to {MAX_BITS}, in bits")
-    if bits == 8 * SESSION_KEY_BYTES:
-        raise InputError(f"size {bits} is reserved for outputs; ask for another")
+    if bits // 8 in _RESERVED_BYTES:
+        raise InputError(f"size {bits} is reserved for outputs and TLS; ask for another")
