@@ -13,16 +13,18 @@ REFRESHES = int(os.environ.get("SKA_TEST_REFRESHES", 5))
 LONG = REFRESHES >= 100
 
 
-def authentications(gateway):
-    return (gateway.folder / "log").read_text().count("using PPK for PPK_ID")
+def refreshes(gateway):
+    """Those that reached the daemon, and those that it used. A retry may use a key twice."""
+    installed = gateway.host.agent.log.read_text().count('"installed"')
+    return min(installed, (gateway.folder / "log").read_text().count("using PPK for PPK_ID"))
 
 
 def test_refreshes_keep_the_traffic_flowing(network):
     alice, bob = connected(network, period=5 if LONG else 1)
     with pinging(alice.host.space, bob.inner, interval=0.01) as pings:
         for _ in range(REFRESHES):
-            before = authentications(alice)
-            wait_for(lambda: authentications(alice) > before)  # noqa: B023
+            before = refreshes(alice)
+            wait_for(lambda: refreshes(alice) > before)  # noqa: B023
     print(f"{pings.lost} of {pings.sent} pings lost")
     # The responder sends on a new SA a moment before the initiator has it.
     assert pings.lost <= pings.sent / (1000 if LONG else 10)
