@@ -110,6 +110,9 @@ def _draw_lines(chart: Chart, axis: str, panels: dict[str, list[Cell]], figure: 
     xs: list[float] = []
     ys: list[float] = []
     grid = plots.grid(figure, len(panels), across=2)
+    first = grid[0]
+    if axis in ("clients", "pad_kb", "initcwnd"):
+        first.locator_params(axis="x", integer=True)
     for axes, (title, cells) in zip(grid, panels.items(), strict=True):
         named = view.group(cells, partial(labels.name, padding=axis != "pad_kb"))
         series: dict[str, dict[float, stats.Estimate]] = {
@@ -120,12 +123,9 @@ def _draw_lines(chart: Chart, axis: str, panels: dict[str, list[Cell]], figure: 
         axes.set_title(title)
         xs += (x for line in series.values() for x in line)
         ys += (point.value for line in series.values() for point in line.values())
-    first = grid[0]
     if _is_wide(xs):
         first.set_xscale("log")
         plots.plain_ticks(first.xaxis)
-    elif axis in ("clients", "pad_kb", "initcwnd"):
-        first.locator_params(axis="x", integer=True)
     if not chart.relative and _is_wide(ys):
         first.set_yscale("log")
         plots.plain_ticks(first.yaxis)
