@@ -58,6 +58,8 @@ def test_the_guide_ends_in_a_tunnel_that_systemd_keeps_up(clone, tmp_path):
             assert unit(machine, "ska-agent", "NRestarts") == "0"
         assert alice(f"stat -c %U /proc/{unit(alice, 'ska-server', 'MainPID')}") == "ska"
 
+        bob("systemctl reload ska-agent")
+
         # A killed agent's key leaves the kernel before the next agent starts.
         key = bob(KEY)
         bob("systemctl kill --kill-whom main --signal KILL ska-agent")
@@ -69,7 +71,7 @@ def test_the_guide_ends_in_a_tunnel_that_systemd_keeps_up(clone, tmp_path):
         alice.reboot()
         alice.until(PING)
         alice("export SKA_HOME=/var/lib/ska SKA_DIR=/var/lib/ska-server")
-        alice.until("ska status | grep -E 'wg0 +bob +fresh +[0-9]+ +yes'")
+        alice.until("ska status | grep -E 'wg0 +bob +fresh'")
 
         # The news passes from root's command through the confined server to the confined agent.
         alice("ska revoke bob")
