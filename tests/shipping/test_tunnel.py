@@ -8,10 +8,12 @@ import shutil
 
 import pytest
 
-from tests.agent.test_guide import ADDRESSES, GUIDE
+from tests.harness.machines import GUIDES
 from tests.shipping.debian import DEBIAN, chroot, run
 from tests.shipping.virtual import booted, make_disk
 
+GUIDE = GUIDES / "tunnel.md"
+ADDRESSES = {"alice": "192.0.2.1", "bob": "192.0.2.2"}
 CLONE = "/root/ska"
 PING = "ping -q -c 1 -w 10 10.8.0.2"
 KEY = "wg show wg0 preshared-keys | cut -f 2"
