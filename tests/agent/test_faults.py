@@ -137,8 +137,10 @@ def test_health_names_each_damaged_file_of_the_home_until_it_is_put_back(site):
         http.get(ENC).raise_for_status()
         for name in ("device.json", "tls.pem", "bob.links", "bob.pin", "../agent/authority.json"):
             path = agent.home / "state" / name
-            whole = path.read_bytes()
-            path.write_bytes(DAMAGE["altered"](whole))
+            # A call that is under way would save over the damage.
+            with files.Locked(agent.home), files.Locked(agent.home / "state"):
+                whole = path.read_bytes()
+                path.write_bytes(DAMAGE["altered"](whole))
             assert f"{path.name} is damaged" in problems(http)
             path.write_bytes(whole)
             assert not problems(http)
