@@ -17,6 +17,9 @@ ADDRESSES = {"alice": "192.0.2.1", "bob": "192.0.2.2"}
 CLONE = "/root/ska"
 PING = "ping -q -c 1 -w 10 10.8.0.2"
 KEY = "wg show wg0 preshared-keys | cut -f 2"
+SEEN = ".pgpass", ".postgresql/root.crt", "_oqs/lib/liboqs.so"
+"""What the confined server must be able to read in its user's home."""
+HIDDEN = ".local/share/ska/authorities/some.key"
 
 
 def blocks():
@@ -70,6 +73,9 @@ def test_the_guide_ends_in_a_tunnel_that_systemd_keeps_up(clone, tmp_path):
         assert "Control process exited" not in bob("journalctl --no-pager --unit ska-agent")
         alice.until(PING)
 
+        for file in (*SEEN, HIDDEN):
+            alice(f"install -D -m 600 /etc/passwd /home/ska/{file}")
+        alice("chown -R ska: /home/ska")
         alice.reboot()
         alice.until(PING)
         alice("export SKA_HOME=/var/lib/ska SKA_DIR=/var/lib/ska-server")
@@ -80,3 +86,11 @@ def test_the_guide_ends_in_a_tunnel_that_systemd_keeps_up(clone, tmp_path):
         alice.until("ska peers | grep revoked")
         alice.until(f"! {PING}")
         assert alice("systemctl is-system-running --wait") == "running"
+
+        inside = f"nsenter -t {unit(alice, 'ska-server', 'MainPID')} -m runuser -u ska -- test"
+        may = {
+            (check, file): alice(f"{inside} {check} /home/ska/{file} && echo yes || echo no")
+            for check in ("-r", "-w")
+            for file in (*SEEN, HIDDEN)
+        }
+        assert [each for each in may if may[each] == "yes"] == [("-r", file) for file in SEEN]
