@@ -36,7 +36,7 @@ from ska.protocol.observer import Observer
 from ska.protocol.reasons import Reason
 from ska.protocol.scheme import Terms
 from ska.protocol.structures import pack
-from ska.protocol.trust import Card, Claim, Key
+from ska.protocol.trust import Attestation, Card, Key
 
 # After one of these, the server holds nothing of the request, and never will.
 _FINAL = (
@@ -198,13 +198,13 @@ def _begin(invitation: Invite, name: str, observer: Observer) -> tuple[State, Ch
     proposed, proposal = exchange.propose(
         terms, invitation.wrap_keys, signer.fingerprint, invitation.secret, os.urandom, observer
     )
-    trust, card, claim = Trust(), {}, b""
+    trust, card, attestation = Trust(), {}, b""
     if vouching := invitation.vouching:
         # The voucher is used this once, and is not kept.
-        claim = Key(vouching.voucher).sign(
-            labels.CLAIM, pack(Claim(terms.deployment, name, signer.fingerprint))
+        attestation = Key(vouching.voucher).sign(
+            labels.ATTESTATION, pack(Attestation(terms.deployment, name, signer.fingerprint))
         )
-        card, number = card_change(Card(vouching.warrants, claim)), vouching.charter.number
+        card, number = card_change(Card(vouching.warrants, attestation)), vouching.charter.number
         trust = Trust(
             pack(vouching.charter),
             True,
@@ -215,7 +215,7 @@ def _begin(invitation: Invite, name: str, observer: Observer) -> tuple[State, Ch
     request = messages.create(
         messages.invite_mac_key(invitation.secret),
         Header(Kind.ENROL, invitation.terms.device_id, 0),
-        join(public.encode(), proposal, claim, name.encode()),
+        join(public.encode(), proposal, attestation, name.encode()),
     )
     state = State(
         name=name,

@@ -46,7 +46,7 @@ class Claimed(NamedTuple):
 
 
 def sign(deployment: bytes, signer: Signer, claim: Claim) -> bytes:
-    return signer.sign(labels.KEY_CLAIM, join(deployment, pack(claim)))
+    return signer.sign(labels.CLAIM, join(deployment, pack(claim)))
 
 
 def unverified(signed: bytes) -> Claim:
@@ -58,8 +58,6 @@ def unverified(signed: bytes) -> Claim:
 
 def verify(deployment: bytes, name: str, identity: Identity, signed: bytes) -> Claim:
     claim = unverified(signed)
-    if claim.name != name or identity.verify(labels.KEY_CLAIM, signed) != join(
-        deployment, pack(claim)
-    ):
+    if claim.name != name or identity.verify(labels.CLAIM, signed) != join(deployment, pack(claim)):
         raise Malformed
     return claim

@@ -52,7 +52,7 @@ RECEIPT = b"ska/v2 receipt"
 ENVELOPE_DIGEST = b"ska/v2 envelope digest"
 
 # Agents
-KEY_CLAIM = b"ska/v2 key claim"
+CLAIM = b"ska/v2 key claim"
 GATE_KEY = b"ska/v2 gate key"
 
 # The route
@@ -72,7 +72,7 @@ SIGNING_KEY = b"ska/v2 signing key"
 KEY_ID = b"ska/v2 key id"
 CHARTER = b"ska/v2 charter"
 WARRANT = b"ska/v2 warrant"
-CLAIM = b"ska/v2 claim"
+ATTESTATION = b"ska/v2 attestation"
 TOKEN_DEVICE = b"ska/v2 token device"
 DRAFT = b"ska/v2 draft"
 AUTHORITY_FILE = b"ska/v2 authority file"

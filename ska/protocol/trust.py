@@ -1,6 +1,6 @@
 """Who someone is: the authority's charter, its warrants, and a device's card.
 
-    card = [authority's warrant for an admin,] warrant for a voucher, the voucher's claim
+    card = [authority's warrant for an admin,] warrant for a voucher, the voucher's attestation
          | the authority's warrant for the device itself
 
 No key that the server holds can sign any of these.
@@ -95,9 +95,9 @@ def follow(charter: Charter, later: Iterable[bytes]) -> Charter:
 
 class Power(StrEnum):
     VOUCHER = "voucher"
-    """The subject may claim this one name."""
+    """The subject may attest to this one name."""
     TOKEN = "token"  # noqa: S105
-    """The subject may claim any name with this prefix."""
+    """The subject may attest to any name with this prefix."""
     ADMIN = "admin"
     """The subject may give either of those within this prefix."""
     DEVICE = "device"
@@ -150,7 +150,7 @@ def verify_warrants(charter: Charter, chain: Sequence[bytes]) -> Warrant:
     return warrant
 
 
-class Claim(NamedTuple):
+class Attestation(NamedTuple):
     deployment: Id
     name: Name
     fingerprint: Digest
@@ -158,7 +158,7 @@ class Claim(NamedTuple):
 
 class Card(NamedTuple):
     warrants: tuple[bytes, ...]
-    claim: bytes
+    attestation: bytes
     """Signed by the voucher; empty under a warrant for the device itself."""
 
 
@@ -168,8 +168,10 @@ def verify_card(charter: Charter, card: Card, name: str, fingerprint: bytes) -> 
     if warrant.power is Power.DEVICE:
         is_right = warrant.subject == fingerprint
     else:
-        claim = unpack(Claim, verify([warrant.subject], labels.CLAIM, card.claim)[0])
-        is_right = claim == (charter.deployment, name, fingerprint)
+        attestation = unpack(
+            Attestation, verify([warrant.subject], labels.ATTESTATION, card.attestation)[0]
+        )
+        is_right = attestation == (charter.deployment, name, fingerprint)
     if not (is_right and warrant.covers(name)) or warrant.power is Power.ADMIN:
         raise Malformed
     return () if warrant.power is Power.TOKEN else warrant.replaces

@@ -120,7 +120,7 @@ def charters(v):
 def card(v):
     deployment, origin, number, keys = v["charter"].values()
     charter = trust.Charter(raw(deployment), raw(origin), number, tuple(map(raw, keys)))
-    shown = trust.Card(tuple(map(raw, v["warrants"])), raw(v["claim"]))
+    shown = trust.Card(tuple(map(raw, v["warrants"])), raw(v["attestation"]))
     return {"replaces": trust.verify_card(charter, shown, v["device_name"], raw(v["fingerprint"]))}
 
 

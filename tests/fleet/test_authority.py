@@ -7,10 +7,10 @@ import pytest
 from ska.common.operator import authority_file
 from ska.errors import ConfigError, InputError, Refused, SkaError
 from ska.protocol import trust
-from ska.protocol.labels import CHARTER, CLAIM
+from ska.protocol.labels import ATTESTATION, CHARTER
 from ska.protocol.reasons import Reason
 from ska.protocol.structures import pack
-from ska.protocol.trust import Card, Charter, Claim, Power, Warrant
+from ska.protocol.trust import Attestation, Card, Charter, Power, Warrant
 from ska.server import Server, restore
 from ska.server.store.cards import Cards
 from tests.fleet.support import back_up
@@ -41,7 +41,10 @@ def pose(site, device, name):
 def vouched(site, fingerprint, signer, power, name, above=(), replaces=()):
     voucher, deployment = authority_file.new_key(), site.directory.deployment
     warrant = Warrant(deployment, power, name, voucher.public, replaces).signed_by(signer)
-    return Card((*above, warrant), voucher.sign(CLAIM, pack(Claim(deployment, "bob", fingerprint))))
+    return Card(
+        (*above, warrant),
+        voucher.sign(ATTESTATION, pack(Attestation(deployment, "bob", fingerprint))),
+    )
 
 
 def admin_of(site, prefix):

@@ -35,7 +35,7 @@ from ska.protocol.rejoin import Application, Opening, Papers, Ticket
 from ska.protocol.route import Route
 from ska.protocol.scheme import SCHEMES, Cost, Terms
 from ska.protocol.structures import pack
-from ska.protocol.trust import Card, Charter, Claim, Power, Warrant
+from ska.protocol.trust import Attestation, Card, Charter, Power, Warrant
 from tests.core.support import flipped
 from tests.vectors import plain
 
@@ -211,18 +211,20 @@ def charters():
 def cards():
     root, admin, voucher = (trust.Key(secret()) for _ in range(3))
     fingerprint, old = random(32), (random(32),)
-    claim = voucher.sign(labels.CLAIM, pack(Claim(DEPLOYMENT, "gw17", fingerprint)))
+    attestation = voucher.sign(
+        labels.ATTESTATION, pack(Attestation(DEPLOYMENT, "gw17", fingerprint))
+    )
     above = Warrant(DEPLOYMENT, Power.ADMIN, "gw", admin.public).signed_by(root)
 
     def warrant(key, power=Power.VOUCHER, name="gw17", replaces=(), subject=voucher.public):
         return Warrant(DEPLOYMENT, power, name, subject, replaces).signed_by(key)
 
-    def section(warrants, replaces, *negative, claim=claim):
+    def section(warrants, replaces, *negative, attestation=attestation):
         return {
             "charter": Charter.found(DEPLOYMENT, root.public),
             "device_name": "gw17",
             "fingerprint": fingerprint,
-            **Card(warrants, claim)._asdict(),
+            **Card(warrants, attestation)._asdict(),
             "expected": {"replaces": replaces},
             "negative": negative,
         }
@@ -233,7 +235,7 @@ def cards():
             old,
             case("another fingerprint", "malformed", fingerprint=bytes(32)),
             case("another name", "malformed", device_name="gw18"),
-            case("the claim altered", "authentication", claim=flipped(claim, -1)),
+            case("the attestation altered", "authentication", attestation=flipped(attestation, -1)),
             case("signed by its own voucher", "authentication", warrants=[warrant(voucher)]),
             case("an admin's warrant alone", "malformed", warrants=[warrant(root, Power.ADMIN)]),
             case("no warrant", "malformed", warrants=[]),
@@ -262,7 +264,7 @@ def cards():
             [warrant(root, Power.DEVICE, subject=fingerprint)],
             (),
             case("another fingerprint", "malformed", fingerprint=bytes(32)),
-            claim=b"",
+            attestation=b"",
         ),
     ]
 
@@ -402,7 +404,7 @@ def rejoining():
     record = Ticket(*kept, recovery, "device", "", 86_400, b"")
     ticket, key = record.seal(ticket_key, random), rejoin.mac_key(recovery)
     proposal, grant, given, expected = bob.exchange(recovery)
-    card = Card((b"signed warrant",), b"signed claim")
+    card = Card((b"signed warrant",), b"signed attestation")
     application = pack(Application(bob.prekey()[1], True, proposal, card, b""))
     opening = Opening(join(WRAP_KEY.public), 0)
     first = rejoin.create_request(recovery, bob.terms.device_id, rejoin.Request(ticket, b"", b""))
@@ -461,7 +463,7 @@ def each_operation():
         sync.Finding("bob", None, NUMBER, (link_id,), (7,), (8, 9), links.DEFAULT_LIFETIME),
         sync.Finding("carol", Reason.PEER_REVOKED),
     )
-    card = Card((b"signed warrant",), b"signed claim")
+    card = Card((b"signed warrant",), b"signed attestation")
     route = Route(("https://ska.example",), b"ca", b"system", Secret(b"client"))
     asked = sync.Sync("0.2.0", NOW, statements, b"", route.digest)
 

@@ -35,7 +35,7 @@ _GATE = b"ska/v1 wireguard gate"
 _ROUTE = b"ska/v1 wireguard route"
 _ROUND = b"ska/v1 wireguard round"
 _PSK = b"ska/v1 wireguard psk"
-_CLAIM = b"ska/v1 wireguard offer"
+_PLEDGE = b"ska/v1 wireguard offer"
 _RECEIPT = b"ska/v1 wireguard receipt"
 
 _BODY = struct.Struct("16s16s?16s32s")
@@ -99,7 +99,7 @@ class _Round(NamedTuple):
     key_id: bytes
     began: float
     psk: Secret
-    claim: bytes
+    pledge: bytes
     receipt: bytes
 
 
@@ -236,7 +236,7 @@ class End(ABC):
         key_id = keyid.read_hex(key.id)
         context = join(self._context, challenge, key_id)
         secret = combine(_ROUND, context, Secret(key.reveal()), self._gate)
-        proofs = (derive(secret, label).reveal() for label in (_CLAIM, _RECEIPT))
+        proofs = (derive(secret, label).reveal() for label in (_PLEDGE, _RECEIPT))
         return _Round(challenge, key_id, began, derive(secret, _PSK), *proofs)
 
     def _send(self, message: Message) -> Send:
@@ -256,7 +256,7 @@ class Issuer(End):
     def _state(self, now: float) -> Send:
         if announced := self._round:
             return self._send(
-                Message(self._nonce, announced.challenge, False, announced.key_id, announced.claim)
+                Message(self._nonce, announced.challenge, False, announced.key_id, announced.pledge)
             )
         return self._send(Message(self._nonce))
 
@@ -308,7 +308,7 @@ class Collector(End):
 
     def _finish(self, key: SessionKey, cause: Message, began: float, now: float) -> Send | None:
         announced = self._derive(key, cause.echo, began)
-        if not hmac.compare_digest(cause.proof, announced.claim) or self._too_old(began, now):
+        if not hmac.compare_digest(cause.proof, announced.pledge) or self._too_old(began, now):
             return None
         self._install(announced)  # C3
         self._round = announced

@@ -124,7 +124,7 @@ class Writer:
             plain = row._replace(generation=0, secrets=join(*(key.reveal() for key in keys)))
             self._devices += row.uses is None
             rows.append((*plain, *(public[1:] if public else (None, None, None))))
-        self._rows(_DEVICES, (*DeviceRow._fields, "identity", "signed_prekey", "claim"), rows)
+        self._rows(_DEVICES, (*DeviceRow._fields, "identity", "signed_prekey", "attestation"), rows)
 
     def events(self, page: Sequence[EventRow]) -> None:
         columns = "at", "event", "device", "detail", "times", "actor", "origin"
@@ -266,7 +266,7 @@ class Reader:
             row.id,
             named["identity"] or b"",
             named.get("signed_prekey") or b"",
-            named.get("claim") or b"",
+            named.get("attestation") or b"",
         )
         if not migrations.has_right_types(public):
             raise Malformed

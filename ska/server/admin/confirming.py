@@ -147,11 +147,17 @@ class Confirmation:
         keys = IdentityRow(row.id, request.identity, request.signed_prekey)
         known = devices.sound_identities([row.id]).get(row.id)
         if stored and known and known.identity == keys.identity and records.cards.has_card(stored):
-            row, keys = row._replace(warrants=stored.warrants), keys._replace(claim=known.claim)
+            row, keys = (
+                row._replace(warrants=stored.warrants),
+                keys._replace(attestation=known.attestation),
+            )
         elif card and (charter := records.cards.charter()):
             signers = signer_of(charter, card.warrants[0]), b""
             ids = map(records.cards.put, card.warrants, signers)
-            row, keys = row._replace(warrants=join(*ids)), keys._replace(claim=card.claim)
+            row, keys = (
+                row._replace(warrants=join(*ids)),
+                keys._replace(attestation=card.attestation),
+            )
         devices.put(
             [devices.holding(row, DeviceKeys(chain_key, old.invite_mac_key, mac_key))],
             {row.id: keys},

@@ -17,7 +17,7 @@ from ska.server.store.records import Records
 from ska.server.store.rows import ACTIVE, INVITED, DeviceRow, IdentityRow, MetaRow
 from ska.server.store.tables import LostRace
 
-_MAX_CLAIM_BYTES = 4096
+_MAX_ATTESTATION_BYTES = 4096
 
 
 class Enrolment:
@@ -36,14 +36,14 @@ class Enrolment:
             raise Refused(Reason.SPENT)
         self._terms = invited.read_terms()
         try:
-            # With no authority there is no claim, and only a token needs a name.
+            # With no authority there is no attestation, and only a token needs a name.
             fields = split(messages.unverified_body(message))
             if not 2 <= len(fields) <= 4:
                 raise Malformed
-            self._public, self._proposal, self._claim, name = (*fields, b"", b"")[:4]
+            self._public, self._proposal, self._attestation, name = (*fields, b"", b"")[:4]
             Identity.decode(self._public).check(self._terms.scheme)
             self._fingerprint = identity.fingerprint(self._public)
-            if len(self._claim) > _MAX_CLAIM_BYTES:
+            if len(self._attestation) > _MAX_ATTESTATION_BYTES:
                 raise Malformed
             if invited.uses is not None:
                 if not (chosen := read_name(name)).startswith(self._terms.name) or chosen == SERVER:
@@ -91,7 +91,9 @@ class Enrolment:
             if records.decisions.meta(lock=True).halted:
                 raise Refused(Reason.HALTED)
             self._keep(records, records.devices.holding(row, keys), now)
-            records.devices.identities.add(IdentityRow(row.id, self._public, b"", self._claim))
+            records.devices.identities.add(
+                IdentityRow(row.id, self._public, b"", self._attestation)
+            )
             granting.keep_server_link(records, directory.config, row, link)
             records.decisions.add(now, "enrolment", row)
             records.audit.add(now, "enrolled", row.name, f"fingerprint {row.fingerprint.hex()}")

@@ -44,7 +44,7 @@ class Cards:
         return tuple(row.signed for row in found if row) if all(found) else ()
 
     def card(self, device: DeviceRow, keys: IdentityRow) -> Card | None:
-        return Card(chain, keys.claim) if (chain := self.chain(device.warrants)) else None
+        return Card(chain, keys.attestation) if (chain := self.chain(device.warrants)) else None
 
     def has_card(self, device: DeviceRow) -> bool:
         ids = split(device.warrants)

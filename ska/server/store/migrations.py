@@ -34,7 +34,7 @@ def _from_1(table: str, row: Named) -> Named:
         row |= {"keystone": b"", "era": b"first", "decision": bytes(16), "epoch": 0, "halted": 0}
         row |= {"dismissal": bytes(16), "local_epoch": 0, "distrusted": 0}
     elif table == "identities":
-        row |= {"prekey": b"", "claim": b""}
+        row |= {"prekey": b"", "attestation": b""}
     elif table == "audit":
         row |= {"actor": "", "origin": ""}
     elif table == "links":

@@ -129,7 +129,7 @@ class IdentityRow(NamedTuple):
     identity: bytes
     prekey: bytes = b""
     """Signed; empty for prekey 0."""
-    claim: bytes = b""
+    attestation: bytes = b""
 
 
 class LinkRow(NamedTuple):

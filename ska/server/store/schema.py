@@ -89,7 +89,7 @@ CREATE TABLE identities (
     device {blob} PRIMARY KEY,
     identity {blob} NOT NULL,
     prekey {blob} NOT NULL,
-    claim {blob} NOT NULL,
+    attestation {blob} NOT NULL,
     tag {blob} NOT NULL
 );
 CREATE TABLE links (
