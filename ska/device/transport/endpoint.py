@@ -14,6 +14,7 @@ from typing import Any
 from weakref import WeakSet
 
 import httpcore
+import httpx
 
 from ska.common.addresses import Url
 from ska.device.transport import failures
@@ -28,7 +29,6 @@ MAX_ANSWER_BYTES = 32 * 1024 * 1024
 # Past this, a new connection is likely to be quicker than TCP's own back-off.
 CONNECT_SECONDS = 8
 _KEEP_SECONDS = 5
-_ERRORS = httpcore.TimeoutException, httpcore.NetworkError, httpcore.ProtocolError
 _line: ContextVar[Line] = ContextVar("line")
 
 
@@ -73,6 +73,21 @@ class _Dialler(httpcore.SyncBackend):
         return _line.get().dial(partial(super().connect_tcp, self._host or host, *args, **options))
 
 
+class _ProxiedPool(httpcore.ConnectionPool):
+    def handle_request(self, request: httpcore.Request) -> httpcore.Response:
+        """httpcore would leave an IPv6 address bare in what it asks of a proxy."""
+        if b":" in request.url.host:
+            request.url.host = b"[%s]" % request.url.host
+        return super().handle_request(request)
+
+
+class _Transport(httpx.HTTPTransport):
+    """httpx has no option for a dialler, without which a dead node could not be left early."""
+
+    def __init__(self, pool: httpcore.ConnectionPool) -> None:
+        self._pool = pool
+
+
 class Endpoint:
     """Threads may share it. With an `address`, it connects there and looks up no name."""
 
@@ -81,7 +96,7 @@ class Endpoint:
         self.is_mutual = url.startswith("https:") and not route.proxy_ca
         self._credential = credential
         self._proxy = ""
-        self._pool: httpcore.ConnectionPool | None = None
+        self._http: _Transport | None = None
         self._at: dict[str, Endpoint] = {}
         self._streams = WeakSet[httpcore.NetworkStream]()
         self._lock = threading.Lock()
@@ -91,8 +106,8 @@ class Endpoint:
         """A socket that is in use is left to its thread, as its number could be given out again."""
         with self._lock:
             self._closing = True
-            if self._pool and not self._users:
-                self._pool.close()
+            if self._http and not self._users:
+                self._http.close()
         for each in list(self._at.values()):
             each.close()
 
@@ -139,40 +154,31 @@ class Endpoint:
         timeout = {"connect": min(seconds, CONNECT_SECONDS), "read": seconds, "write": seconds}
         body = bytearray()
         try:
-            with (
-                self._using(url, line) as pool,
-                pool.stream(
-                    method,
-                    self._target(url),
-                    headers={"Host": url.authority, "Content-Type": "application/octet-stream"},
-                    content=content,
-                    extensions={"timeout": timeout, "trace": trace},
-                ) as response,
-            ):
+            request = httpx.Request(
+                method,
+                _target(url),
+                headers={"Host": url.authority, "Content-Type": "application/octet-stream"},
+                content=content,
+                extensions={"timeout": timeout, "trace": trace},
+            )
+            with self._using(url, line) as http, closing(http.handle_request(request)) as response:
                 with self._lock:
                     self._streams.add(response.extensions["network_stream"])
                 end = time.monotonic() + 4 * seconds
-                for chunk in response.iter_stream():
+                for chunk in response.iter_raw():
                     body += chunk
                     if len(body) > MAX_ANSWER_BYTES or time.monotonic() > end:
-                        raise httpcore.ReadError("the answer does not end")
-        except (*_ERRORS, httpcore.ProxyError) as error:
+                        raise httpx.ReadError("the answer does not end")
+        except (httpx.TransportError, httpx.InvalidURL) as error:
             raise failures.of_network(self.url, self._proxy, error) from None
         except (ConfigError, StorageError) as error:
             raise Failed(error) from None
-        return response.status, bytes(body)
-
-    def _target(self, url: Url) -> httpcore.URL:
-        # A certificate has no dot at the end of a name.
-        host, port = url.address.host.rstrip("."), url.address.port
-        # httpcore would leave an IPv6 address bare in what it asks of a proxy.
-        host = f"[{host}]" if ":" in host and self._proxy else host
-        return httpcore.URL(scheme=url.scheme, host=host, port=port, target=url.prefix + PATH)
+        return response.status_code, bytes(body)
 
     @contextmanager
-    def _using(self, url: Url, line: Line) -> Iterator[httpcore.ConnectionPool]:
+    def _using(self, url: Url, line: Line) -> Iterator[_Transport]:
         with self._lock:
-            pool = self._pool = self._pool or self._open(url)
+            http = self._http = self._http or _Transport(self._open(url))
             # The pool may use one of these again. Another thread could be closing them.
             for stream in () if self._users else self._streams:
                 line.hold(stream)
@@ -180,21 +186,27 @@ class Endpoint:
         token = _line.set(line)
         try:
             with closing(line):
-                yield pool
+                yield http
         finally:
             _line.reset(token)
             with self._lock:
                 self._users -= 1
                 if self._closing and not self._users:
-                    pool.close()
+                    http.close()
 
     def _open(self, url: Url) -> httpcore.ConnectionPool:
         proxy = proxy_for(url)
         self._proxy = proxy.name if proxy else ""
-        return httpcore.ConnectionPool(
+        return (_ProxiedPool if proxy else httpcore.ConnectionPool)(
             tls_context(self.route, self._credential) if url.scheme == "https" else None,
             proxy.settings if proxy else None,
             max_connections=None,
             keepalive_expiry=_KEEP_SECONDS,
             network_backend=_Dialler("" if proxy else self.address or url.address.host),
         )
+
+
+def _target(url: Url) -> httpx.URL:
+    # A certificate has no dot at the end of a name.
+    host, port = url.address.host.rstrip("."), url.address.port
+    return httpx.URL(scheme=url.scheme, host=host, port=port, path=url.prefix + PATH)

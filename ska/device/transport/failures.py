@@ -3,7 +3,7 @@
 import math
 import ssl
 
-import httpcore
+import httpx
 
 from ska.errors import AuthenticationFailed, ProtocolError, SkaError, Unavailable, root_cause
 from ska.protocol.envelope import VERSION
@@ -41,10 +41,10 @@ def of_network(url: str, proxy: str, error: Exception) -> Failed:
             "came from this server, and that any proxy that ends TLS is named in its proxy_ca"
         )
         return Failed(Unavailable(message))
-    if isinstance(error, httpcore.ProxyError):
+    if isinstance(error, httpx.ProxyError):
         return _of_proxy(url, proxy, str(error)[:3])
     detail = getattr(cause, "strerror", None) or str(error) or type(error).__name__
-    if isinstance(error, httpcore.ProtocolError):
+    if isinstance(error, httpx.ProtocolError):
         # Those words would quote whatever was sent.
         detail = "the connection closed, or the answer was not HTTP"
     if getattr(cause, "reason", None) in ("TLSV1_ALERT_PROTOCOL_VERSION", "WRONG_VERSION_NUMBER"):
@@ -58,7 +58,7 @@ def of_network(url: str, proxy: str, error: Exception) -> Failed:
         advice = "ask its operator to list that CA in ca_generations again"
     advice = advice or "check that `ska serve` is running, then try again"
     rounds: float = _ROUNDS
-    if isinstance(error, httpcore.TimeoutException):
+    if isinstance(error, httpx.TimeoutException):
         rounds = math.inf
     elif isinstance(cause, ConnectionRefusedError):
         rounds = 1
