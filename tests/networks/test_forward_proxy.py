@@ -6,7 +6,7 @@ from ska.common.addresses import Url
 from ska.device.transport.proxies import proxy_for
 from ska.errors import ConfigError, Unavailable
 from tests.networks.proxies import Tinyproxy
-from tests.networks.support import serving, use_everything
+from tests.networks.support import listening, serving, use_everything
 
 
 @pytest.fixture(autouse=True)
@@ -34,6 +34,19 @@ def test_a_fleet_works_through_tinyproxy(deploy, tmp_path, monkeypatch, scheme, 
         site.use(invite)
     monkeypatch.setenv("NO_PROXY", "example.org, 127.0.0.0/8")
     site.use(invite).sync()
+
+
+@pytest.mark.parametrize(
+    ("scheme", "line"),
+    [("https", b"CONNECT [::1]:8443 "), ("http", b"POST http://[::1]:8443/v2/messages ")],
+)
+def test_a_proxy_is_asked_for_an_ipv6_address_in_brackets(deploy, monkeypatch, scheme, line):
+    site, heard = deploy(nodes=1, urls=[f"{scheme}://[::1]:8443"]), []
+    with listening(lambda connection: heard.append(connection.recv(4096))) as port:
+        monkeypatch.setenv(f"{scheme}_proxy", f"127.0.0.1:{port}")
+        with pytest.raises(Unavailable, match="through the proxy"):
+            site.enrol()
+    assert heard[0].startswith(line)
 
 
 @pytest.mark.parametrize(
