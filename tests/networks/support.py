@@ -86,7 +86,9 @@ def answering(status, body):
 
     def serve(connection):
         connection.sendall(
-            b"HTTP/1.1 %d X\r\ncontent-length: %d\r\n\r\n" % (status, len(body)) + body
+            b"HTTP/1.1 %d X\r\nconnection: close\r\ncontent-length: %d\r\n\r\n"
+            % (status, len(body))
+            + body
         )
         while connection.recv(65536):
             pass

@@ -21,7 +21,7 @@ def test_a_fleet_works_through_tinyproxy(deploy, tmp_path, monkeypatch, scheme, 
     monkeypatch.setenv(f"{other.upper()}_PROXY", "http://127.0.0.1:1")
     with Tinyproxy(tmp_path) as proxy:
         monkeypatch.setenv(variable, f"http://ska:hunter2@127.0.0.1:{proxy.port}")
-        with pytest.raises(Unavailable, match=f"{variable}.*give its user and password") as error:
+        with pytest.raises(Unavailable, match=f"{variable}.*its (user and )?password") as error:
             site.enrol()
         assert "hunter2" not in str(error.value)
         monkeypatch.setenv(variable, f"ska:pass%2Dword@127.0.0.1:{proxy.port}/")

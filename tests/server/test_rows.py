@@ -8,6 +8,7 @@ from contextlib import closing
 import pytest
 
 from ska.errors import KeyUnavailable, SkaError, StorageError, Unavailable
+from ska.protocol.claims import WIREGUARD, Claim
 from ska.protocol.shares import WrapKey
 from ska.protocol.sync import Output
 from ska.server import Server, restore, rotation
@@ -49,6 +50,7 @@ def columns(site, table):
 def test_a_change_to_any_column_of_any_table_shows(site):
     alice, _ = site.enrol("alice"), site.enrol("bob")
     alice.session("bob")
+    alice.claims([Claim(WIREGUARD, "alice", bytes(range(32)))], [])
     stale = site.open(shutil.copytree(alice.home, site.file()))
     alice.rekey()
     alice.sync({"bob": [Output("wireguard", "wg0", "up", "")]})

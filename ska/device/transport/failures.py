@@ -34,7 +34,8 @@ def of_forgery(url: str) -> Failed:
 def of_network(url: str, proxy: str, error: Exception) -> Failed:
     cause = root_cause(error)
     where = f"{url} through {proxy}" if proxy else url
-    advice = "check that proxy, or list the server in NO_PROXY" if proxy else ""
+    # A proxy that refuses a password may reset the connection before its answer can be read.
+    advice = "check that proxy and its password, or list the server in NO_PROXY" if proxy else ""
     if isinstance(cause, ssl.SSLCertVerificationError):
         message = (
             f"{where} has the wrong certificate ({cause.verify_message}); check that the invite "
