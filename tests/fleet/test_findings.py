@@ -29,6 +29,13 @@ FINDINGS = {
         "agent a; skew server 31d; wait 6m; skew server 0s; copy a; snapshot; rekey a; "
         "agree b a; put-back a 1; roll-back 0"
     ),
+    "a change of other groups' rules does not bring back a link that a denial ended": (
+        "agent a; skew server 2h; agree b a; skew server 0s; sync b; wait 25h; rule deny default; "
+        "agents; rule deny other; rule allow default; agents; rule allow other; agree b a"
+    ),
+    "a revoked device can be the only witness to its lost revocation": (
+        "snapshot; issue b a; issue b c; revoke a; agree b a; roll-back 1"
+    ),
 }
 
 

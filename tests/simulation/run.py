@@ -406,6 +406,9 @@ class Fleet:
                 self.do_group("add", "default", machine.name)
         for key in [key for key in self.judge.keys if not key.collected][-3:]:
             self._collect(key)
+        # A revoked collector may have been the only witness to its own lost revocation.
+        if self.judge.halted:
+            self.do_confirm("each")
         live = {each.name for each in self._live()} | {"server"}
         for name, peer in [pair for pair in self._pairs if live.issuperset(pair)]:
             self._agree_at_last(name, peer)

@@ -22,7 +22,7 @@ from ska.protocol.tree import Link
 from ska.server.config import Config
 from ska.server.directory import Directory
 from ska.server.store.records import Records
-from ska.server.store.rows import THE_SERVER, DeviceRow, LinkRow
+from ska.server.store.rows import HELD, THE_SERVER, DeviceRow, LinkRow
 
 
 class Granter:
@@ -83,7 +83,7 @@ def papers(directory: Directory, device: DeviceRow, chain: Chain) -> Papers:
 
 def keep_server_link(records: Records, config: Config, device: DeviceRow, link: Link) -> None:
     """Past the limit the oldest goes, so that a rekey is never refused for want of room."""
-    row = LinkRow(device.id, THE_SERVER, link.id, link.expires, fetched=1)
+    row = LinkRow(device.id, THE_SERVER, link.id, link.expires, fetched=HELD)
     if not records.links.rows.add(records.links.holding(row, link.nodes)):
         raise Refused(Reason.DUPLICATE)
     records.links.trim_to_server(device.id, config.max_links)

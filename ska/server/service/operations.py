@@ -37,7 +37,7 @@ from ska.server.directory import Directory
 from ska.server.service import claiming, granting, peers
 from ska.server.service.reconciling import Reconciler
 from ska.server.store.records import Records
-from ska.server.store.rows import SUSPENDED, DeviceRow, LinkRow, MetaRow
+from ska.server.store.rows import HELD, SUSPENDED, DeviceRow, LinkRow, MetaRow
 from ska.server.store.tables import DamagedRecord
 
 Quick = Lookup | Deposit | Fetch | Renew | WrapKeys | AskPapers | Sync | AskCards | Claims
@@ -153,7 +153,7 @@ class Operations:
         if row is None or row.fetched or row.expires <= self._now:
             raise Refused(Reason.UNKNOWN_LINK)
         signed, part = (secret.reveal() for secret in stored.secrets(row))
-        stored.mark_fetched(row)
+        stored.mark(row, HELD)
         self._records.notices.add([(peer.id, self.caller.name)])
         return Fetched(b"", signed, part)
 

@@ -16,12 +16,22 @@ from ska.protocol.sync import Finding, Output, Stated, Statement, Sync, Synced
 from ska.server.directory import Directory
 from ska.server.service import peers
 from ska.server.store.records import Records
-from ska.server.store.rows import SUSPENDED, THE_SERVER, DeviceRow, LinkRow, MetaRow, ReportRow
+from ska.server.store.rows import (
+    HELD,
+    LOST,
+    SUSPENDED,
+    THE_SERVER,
+    DeviceRow,
+    LinkRow,
+    MetaRow,
+    ReportRow,
+)
 from ska.server.store.tables import DamagedRecord
 
 _PAGE = 200
 _MAX_STATEMENTS = 2000
 _MAX_VERSION = 32
+_MAX_OUTGOING = 2
 # Past this many rows for a pair, an issuer's word adds none, or it could fill the store.
 _MAX_ADOPTED = 8
 
@@ -87,7 +97,9 @@ class Reconciler:
             )
         except peers.Denied as denial:
             # So that the other end hears of it, even if the right comes back before it syncs.
-            if self._links.drop_between(self.caller.id, denial.peer.id):
+            ends = self.caller.id, denial.peer.id
+            rows = *self._rows(*ends).values(), *self._rows(*reversed(ends)).values()
+            if sum(self._links.mark(row, LOST) for row in rows):
                 self._to_tell.append((denial.peer.id, self.caller.name))
             return Finding(name, denial.reason)
         except Refused as refusal:
@@ -115,20 +127,23 @@ class Reconciler:
                 # In a halt, a collector that lacks the link would wake the issuer, without end.
                 if not self._meta.halted:
                     self._to_tell.append((peer.id, self.caller.name))
-        return known
+        return [row for row in known if row.fetched != LOST]
 
     def _incoming(self, peer: DeviceRow, stated: tuple[Stated, ...]) -> tuple[int, ...]:
         rows, tell = self._rows(peer.id, self.caller.id), False
         for link in stated:
             if not (row := rows.pop(link.id, None)):
                 self._adopt(peer.id, self.caller.id, link)
-            elif not row.fetched:
-                self._links.mark_fetched(row)
-                tell = True
-        for row in rows.values():
-            if row.fetched:
+            else:
+                tell |= self._links.mark(row, HELD)
+        lost = sorted((row for row in rows.values() if row.fetched), key=lambda row: -row.expires)
+        for at, row in enumerate(lost):
+            tell |= row.fetched == HELD and row.expires > self._now
+            # With no row, the issuer's word could bring the link back.
+            if at < _MAX_OUTGOING and row.expires > self._now:
+                self._links.mark(row, LOST)
+            else:
                 self._links.rows.remove(row)
-                tell |= row.expires > self._now
         self._to_tell += [(peer.id, self.caller.name)] * tell
         waiting = (row for row in rows.values() if not row.fetched and row.expires > self._now)
         return tuple(row.id for row in sorted(waiting, key=lambda row: -row.expires)[:_PAGE])
@@ -152,7 +167,7 @@ class Reconciler:
     def _adopt(self, issuer: bytes, collector: bytes, link: Stated) -> LinkRow:
         """With a row for the link, a later revocation of either end reaches the other."""
         expires = min(link.expires, self._now + MAX_LIFETIME)
-        row = LinkRow(issuer, collector, link.id, expires, fetched=1)
+        row = LinkRow(issuer, collector, link.id, expires, fetched=HELD)
         self._links.rows.add(row)
         return row
 
@@ -165,7 +180,7 @@ class Reconciler:
 
 def _fits(statement: Statement) -> bool:
     links = statement.outgoing + statement.incoming
-    return len(statement.outgoing) <= 2 and all(link.id < 2**32 for link in links)
+    return len(statement.outgoing) <= _MAX_OUTGOING and all(link.id < 2**32 for link in links)
 
 
 def _names(texts: Iterable[object]) -> list[str]:

@@ -19,8 +19,11 @@ class Links:
         generation, sealed = self._storage_keys.seal(row[:3], secrets)
         return row._replace(generation=generation, secrets=sealed)
 
-    def mark_fetched(self, row: LinkRow) -> None:
-        self.rows.replace(row, row._replace(fetched=1, generation=0, secrets=b""))
+    def mark(self, row: LinkRow, fetched: int) -> bool:
+        """Return whether that is news. Either way the row needs its secrets no more."""
+        if row.fetched != fetched:
+            self.rows.replace(row, row._replace(fetched=fetched, generation=0, secrets=b""))
+        return row.fetched != fetched
 
     def between(self, issuer: bytes, collector: bytes) -> list[Checked[LinkRow]]:
         return self.rows.survey("issuer = ? AND collector = ?", issuer, collector)
@@ -54,10 +57,6 @@ class Links:
         beyond = f"{pair} ORDER BY expires DESC LIMIT 1 OFFSET ?"
         for row, _, _ in self.rows.survey(beyond, issuer, THE_SERVER, most):
             self.rows.remove(row)
-
-    def drop_between(self, one: bytes, other: bytes) -> int:
-        pair = "issuer = ? AND collector = ?"
-        return self.rows.remove_where(pair, one, other) + self.rows.remove_where(pair, other, one)
 
     def drop_to(self, collector: bytes) -> None:
         self.rows.remove_where("collector = ?", collector)

@@ -132,8 +132,12 @@ class IdentityRow(NamedTuple):
     attestation: bytes = b""
 
 
+HELD, LOST = 1, 2
+"""A link's `fetched`, which is 0 while its offer waits: whether the collector still has it."""
+
+
 class LinkRow(NamedTuple):
-    """An offer that waits, a link that its collector holds, or the server's own end of one."""
+    """An offer that waits, a link that its collector holds or has lost, or the server's own."""
 
     issuer: bytes
     collector: bytes
