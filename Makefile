@@ -5,7 +5,7 @@ BIN := .venv/bin
 QUICK := $(addprefix tests/core/test_,agreement.py cli.py damage.py invites.py parsers.py \
 		secrecy.py vectors.py) \
 	$(addprefix tests/agent/test_,config.py etsi.py refresh.py skip.py) \
-	tests/server/test_backup.py tests/formats
+	tests/server/test_halt.py tests/formats/test_formats.py
 
 .PHONY: demo install quick test lint lock
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from binascii import b2a_base64
+from contextlib import suppress
 
 from aiohttp import web
 
@@ -21,6 +22,7 @@ from ska.protocol.reasons import Reason
 from ska.protocol.tree import LEAVES, SessionKey
 
 MAX_BODY_BYTES = 1024 * 1024
+_DISCARD_SECONDS = 2
 _BODY_SECONDS = 20
 
 
@@ -63,6 +65,11 @@ async def _body(request: web.BaseRequest) -> Json:
         async with asyncio.timeout(_BODY_SECONDS):
             body = json.loads((await request.read()).strip() or b"{}")
     except web.HTTPRequestEntityTooLarge:
+        # Closing on unread bytes resets the connection, and the client would lose the answer.
+        with suppress(TimeoutError, web.RequestPayloadError):
+            async with asyncio.timeout(_DISCARD_SECONDS):
+                while await request.content.readany():
+                    pass
         raise InputError(f"the body is over {MAX_BODY_BYTES >> 20} MiB; send less") from None
     except (TimeoutError, web.RequestPayloadError):
         raise InputError("the body did not arrive whole; send it again") from None
