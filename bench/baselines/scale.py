@@ -17,7 +17,7 @@ from bench.results import Cell
 from ska import Device, SkaError
 from ska.protocol.crypto.secret import Secret
 from ska.server import Server
-from ska.server.store.rows import THE_SERVER, LinkRow
+from ska.server.store.rows import HELD, THE_SERVER, LinkRow
 from ska.server.throwaway import throwaway
 
 SMALL = 10
@@ -67,7 +67,7 @@ class Deployment:
                     row = model._replace(id=device_id, name=name, terms=terms.encode())
                     public = {device_id: identity._replace(device=device_id)}
                     records.devices.put([records.devices.holding(row, keys)], public)
-                    link = LinkRow(device_id, THE_SERVER, 1, expires, fetched=1)
+                    link = LinkRow(device_id, THE_SERVER, 1, expires, fetched=HELD)
                     state = Secret(os.urandom(_LINK_STATE_BYTES))
                     records.links.rows.add(records.links.holding(link, state))
                     records.decisions.add(now, "enrolment", row)
