@@ -229,6 +229,7 @@ def opened(
     chosen: setup.Setup,
     *,
     emulate: bool = False,
+    plain: bool = False,
     observe: bool = False,
     workers: int | None = None,
     front: Callable[[Address], Address] = lambda listen: listen,
@@ -255,7 +256,7 @@ def opened(
 
         info |= call(
             "start",
-            url=f"https://{address}",
+            url=f"{'http' if plain else 'https'}://{address}",
             **chosen._asdict(),
             schemes=setup.definitions(args),
             workers=workers,
@@ -264,10 +265,13 @@ def opened(
         yield Throwaway(scratch, args, chosen, call, info, path)
 
 
-def local(scheme: str, profile: str, kms: Path | None) -> AbstractContextManager[Target]:
-    """A throwaway server for one built-in scheme."""
+def local(
+    scheme: str, profile: str, kms: Path | None, *, plain: bool = False, emulate: bool = False
+) -> AbstractContextManager[Target]:
+    """A throwaway server for one built-in scheme. A `plain` one is reached with no TLS."""
     args = argparse.Namespace(scheme=[scheme], shares=None, own_schemes={}, kms=kms)
-    return opened(args, setup.Setup(profile, None, "cosmian" if kms else "embedded"))
+    chosen = setup.Setup(profile, None, "cosmian" if kms else "embedded")
+    return opened(args, chosen, plain=plain, emulate=emulate)
 
 
 def serve(args: argparse.Namespace) -> None:

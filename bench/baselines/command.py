@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from bench import options
-from bench.baselines import parts, scale
+from bench.baselines import etsi, parts, scale
 from bench.baselines.race import Race
 from bench.baselines.targets import outcomes
 from bench.baselines.view import sections
@@ -21,6 +21,7 @@ PARTS = {
     "enrol": (parts.enrol, 10),
     "users": (parts.users, 5),
     "keys": (parts.keys, 10),
+    "etsi": (etsi.etsi, 10),
     "entropy": (parts.entropy, 2),
     "scale": (scale.scale, 10),
 }
@@ -40,6 +41,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         type=options.number(int, 1, 1000),
         metavar="N",
         help="rounds, in each of which every entrant has a turn (default: 2 to 10, by part)",
+    )
+    parser.add_argument(
+        "--release",
+        metavar="PROGRAM",
+        help="the `ska` of another release, such as 0.1, as the baseline of the part etsi",
     )
     for flag, default, least, most, summary in (
         ("--users", 25, 1, 200, "users at once"),

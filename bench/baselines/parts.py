@@ -17,15 +17,18 @@ from bench.baselines.cosmian import Prototype, cosmian
 from bench.baselines.programs import ProgramError, locate, own_script, require, run
 from bench.baselines.race import Race, timed
 from bench.keys import agree
+from bench.net import Conditions, NetworkPath
 from bench.results import Cell
 from bench.tls.contenders import Contender
 from bench.tls.rig import Rig
 from ska import Device
-from ska.server.throwaway import throwaway
 
 SCHEME = "hybrid"
 BATCH = 100
 TICKETS = 5000
+SYNCS = 200
+# Long enough that the round trips, and not the work at the ends, make up the time.
+FAR = Conditions(rtt_ms=200)
 ENTROPY_BYTES = 1_000_000
 # One certificate each way is the cheapest mutual handshake.
 HANDSHAKE = Contender("X25519MLKEM768", "mldsa65", mutual=True, intermediate=False)
@@ -33,8 +36,13 @@ HANDSHAKE = Contender("X25519MLKEM768", "mldsa65", mutual=True, intermediate=Fal
 _STATE = bytes(1024)
 
 
-def _server(race: Race, profile: str = "default", kms: Path | None = None) -> Target:
-    return race.stack.enter_context(local(SCHEME, profile, kms))
+def _server(race: Race, profile: str = "default", kms: Path | None = None, **way: bool) -> Target:
+    return race.stack.enter_context(local(SCHEME, profile, kms, **way))
+
+
+def _enrolled(race: Race, server: Target) -> Device:
+    (user,) = race.stack.enter_context(server.users(SCHEME, 1))
+    return race.stack.enter_context(Device.enroll(*user))
 
 
 def _add_handshakes(race: Race, repeats: int) -> None:
@@ -51,6 +59,11 @@ def _add_handshakes(race: Race, repeats: int) -> None:
         race.add("s_server", tool, warm_up=False)
 
 
+def _round_trip(path: NetworkPath, cell: Cell) -> None:
+    for elapsed in path.round_trips(3):
+        cell.add(elapsed)
+
+
 def enrol(race: Race, _: argparse.Namespace) -> None:
     def add(work: str, server: Target, how: trial.Trial, repeats: int) -> None:
         race.add(work, partial(trial.attempt, server, how), repeats, scheme=SCHEME)
@@ -59,7 +72,14 @@ def enrol(race: Race, _: argparse.Namespace) -> None:
     embedded = _server(race)
     add("library", embedded, trial.library, 20)
     add("process", embedded, trial.process, 3)
+    add("plain", _server(race, plain=True), trial.library, 20)
     _add_handshakes(race, 20)
+    with race.optional("plain-far", "round-trip"):
+        far = _server(race, plain=True, emulate=True)
+        if far.path:
+            far.path.apply(FAR)
+            add("plain-far", far, trial.library, 2)
+            race.add("round-trip", partial(_round_trip, far.path))
     with race.optional("library-cosmian", "paper-cosmian", "prototype", "prototype-keyed"):
         kms = race.stack.enter_context(cosmian(race.folder("kms")))
         add("library-cosmian", _server(race, kms=kms.config), trial.library, 20)
@@ -114,33 +134,39 @@ def _enrol_command(invite: Path, home: Path, start: float) -> float:
     return (time.perf_counter() - start) * 1000
 
 
-def _durable_writes(folders: list[str]) -> None:
-    """The least that atomic replacement takes: write, sync, rename, and sync the folder."""
-    for folder in folders:
-        draft = os.path.join(folder, "draft")
-        handle = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-        os.write(handle, _STATE)
-        os.fsync(handle)
-        os.close(handle)
-        os.replace(draft, os.path.join(folder, "state"))
-        handle = os.open(folder, os.O_RDONLY)
-        os.fsync(handle)
-        os.close(handle)
+def _durable_writes(handles: list[int]) -> None:
+    """The least that durability takes: overwrite part of a file, and sync its data."""
+    for handle in handles:
+        os.pwrite(handle, _STATE, 0)
+        os.fdatasync(handle)
+
+
+def _link(server: Target, issuer: Device, cell: Cell) -> None:
+    with server.users(SCHEME, 1) as (user,), Device.enroll(*user) as newcomer:
+        timed(partial(agree, issuer, newcomer))(cell)
+
+
+def _syncs(server: Target, device: Device, cell: Cell) -> None:
+    device.sync()  # Opens the connection, which has lapsed since the last round.
+    with server.accounting() as spent:
+        start = time.perf_counter()
+        for _ in range(SYNCS):
+            device.sync()
+        elapsed = (time.perf_counter() - start) * 1000
+    cell.add(elapsed / SYNCS, server_cpu_ms=spent["server_cpu_ms"] / SYNCS)
 
 
 def keys(race: Race, _: argparse.Namespace) -> None:
-    server, scratch = race.stack.enter_context(throwaway())
-
-    def enrolled(name: str) -> Device:
-        invite = server.invite(name, scratch / f"{name}.invite", scheme=SCHEME)
-        return race.stack.enter_context(Device.enroll(invite.file, scratch / name))
-
-    alice, bob = enrolled("alice"), enrolled("bob")
-    folders = [str(race.folder(name)) for name in ("first", "second")]
+    server = _server(race)
+    alice, bob, hub = (_enrolled(race, server) for _ in range(3))
+    folder = race.folder("floor")
+    handles = [race.stack.enter_context((folder / name).open("wb")).fileno() for name in "ab"]
     race.add("key", timed(partial(agree, alice, bob), 1), 50, scheme=SCHEME)
-    race.add("writes", timed(partial(_durable_writes, folders)), 50)
+    race.add("writes", timed(partial(_durable_writes, handles)), 50)
     _add_handshakes(race, 50)
     race.add("batch", timed(partial(agree, alice, bob, BATCH), BATCH), 20, scheme=SCHEME)
+    race.add("link", partial(_link, server, hub), 5, scheme=SCHEME)
+    race.add("sync", partial(_syncs, server, alice), scheme=SCHEME)
     with race.optional("kdc"):
         require(kerberos.PROGRAMS, kerberos.REMEDY)
         realm = race.stack.enter_context(kerberos.realm(race.folder("realm")))

@@ -9,6 +9,7 @@ from typing import Any
 
 from bench import progress
 from bench.baselines.programs import MissingError, ProgramError
+from bench.net import Unavailable
 from bench.results import Cell
 from bench.session import Session
 from bench.tls.rig import RunFailed
@@ -65,10 +66,10 @@ class Race:
 
     @contextmanager
     def optional(self, *works: str) -> Iterator[None]:
-        """If the block lacks a program, name it, and go on without those of `works` not entered."""
+        """If the block lacks a program or a privilege, say so, and go on without its `works`."""
         try:
             yield
-        except MissingError as error:
+        except (MissingError, Unavailable) as error:
             entered = {entrant.cell.params["work"] for entrant in self._entrants}
             self._missing |= {work: str(error) for work in works if work not in entered}
             progress.note(f"Missing: {error}")

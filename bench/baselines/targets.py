@@ -11,6 +11,9 @@ from bench.results import Cell
 # What each cell measures. Braces are filled from its parameters.
 WORK = {
     "library": "Enrolment through the library",
+    "plain": "Enrolment through the library, no TLS",
+    "plain-far": "Enrolment with no TLS, on a long path",
+    "round-trip": "one round trip of that path",
     "process": "`ska enroll`",
     "library-cosmian": "Enrolment through the library, on Cosmian",
     "paper-cosmian": "`ska enroll`, paper profile, on Cosmian",
@@ -24,7 +27,13 @@ WORK = {
     "key": "One key, issued and collected",
     "writes": "two bare durable writes",
     "batch": "Keys in batches of 100",
+    "link": "A new link, to its first collected key",
+    "sync": "A sync on a kept connection",
     "kdc": "Kerberos service tickets",
+    "etsi-1": "An ETSI 014 pair, 1 connection",
+    "etsi-16": "An ETSI 014 pair, 16 connections",
+    "release-1": "the other release, 1 connection",
+    "release-16": "the other release, 16 connections",
     "session": "`ska session`",
     "python": "bare Python start",
     "entropy": "`entropy report`, 1 MB",
@@ -54,24 +63,33 @@ class Goal:
     factor: float
     faster: bool = True
     series: str | None = None
+    baseline_series: str | None = None
+    """If it is not `series`."""
 
 
 GOALS = (
-    Goal("enrol", "paper-cosmian", "prototype-keyed", 2),
+    Goal("enrol", "paper-cosmian", "prototype-keyed", 5),
     Goal("enrol", "library", "prototype", 100),
+    Goal("enrol", "plain", "prototype", 250),
+    Goal("enrol", "plain-far", "round-trip", 2.1, faster=False),
     Goal("enrol", "process", "prototype", 5),
-    Goal("enrol", "paper-cosmian", "prototype", 3),
-    Goal("enrol", "library", "s_server", 1.5, faster=False, series="server_cpu_ms"),
+    Goal("enrol", "paper-cosmian", "prototype", 5),
+    Goal("enrol", "plain", "s_server", 0.5, faster=False, series="server_cpu_ms"),
+    Goal("enrol", "library", "s_server", 1, faster=False, series="server_cpu_ms"),
     Goal("enrol", "library", "handshake", 1.5, faster=False, series="server_cpu_ms"),
     Goal("enrol", "library-cosmian", "library", 1.5, faster=False),
     Goal("users", "threads", "prototypes", 30, series="all_done_ms"),
     Goal("users", "processes", "prototypes", 3, series="all_done_ms"),
     Goal("keys", "key", "s_server", 2),
-    Goal("keys", "key", "handshake", 2),
+    Goal("keys", "key", "handshake", 3),
     Goal("keys", "key", "writes", 1.5, faster=False),
-    Goal("keys", "key", "kdc", 2, series="per_key_ms"),
-    Goal("keys", "batch", "kdc", 5, series="per_key_ms"),
+    Goal("keys", "key", "kdc", 1, series="per_key_ms"),
+    Goal("keys", "batch", "kdc", 20, series="per_key_ms"),
+    Goal("keys", "link", "handshake", 5, faster=False),
+    Goal("keys", "sync", "kdc", 1, False, series="server_cpu_ms", baseline_series="per_key_ms"),
     Goal("keys", "session", "python", 7, faster=False),
+    Goal("etsi", "etsi-1", "release-1", 3),
+    Goal("etsi", "etsi-16", "release-16", 2),
     Goal("entropy", "entropy", "ea_non_iid", 3),
     Goal("scale", "enrolment-large", "enrolment-small", 1.5, faster=False),
     Goal("scale", "link-large", "link-small", 1.5, faster=False),
@@ -101,6 +119,9 @@ DIFFERENCES = {
     "kdc": "The KDC answers one request a key over UDP, sees every key and writes nothing; the "
     "service's decryption is not counted. SKA issues and collects on an open link, with no "
     "network, and makes two durable writes for each key or batch.",
+    "release-1": "Each release runs its own key server and two agents, under the load of `bench "
+    "agent`. A pair is one key, issued at one agent and collected at the other. Its time is that "
+    "of a run, over the pairs made.",
     "ea_non_iid": "ea_non_iid runs SP 800-90B's estimators; `entropy report` adds SP 800-22 and "
     "ent's figures.",
     "link-small": "The peers are real devices, and the store's other devices are copies of one. "
@@ -116,7 +137,8 @@ class Outcome(NamedTuple):
     def samples(self, cell: Cell | None) -> list[float]:
         if cell is None:
             return []
-        return cell.series.get(self.goal.series, []) if self.goal.series else cell.samples_ms
+        series = (cell is self.theirs and self.goal.baseline_series) or self.goal.series
+        return cell.series.get(series, []) if series else cell.samples_ms
 
     @property
     def ratio(self) -> stats.Estimate:

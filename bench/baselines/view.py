@@ -72,7 +72,7 @@ def _draw(measured: Sequence[Outcome], figure: "Figure") -> None:
 
 def _notes(cells: Sequence[Cell]) -> Iterator[str]:
     missing = [reason for cell in cells for reason in cell.info["missing"].values()]
-    yield from (f"Missing: {reason}." for reason in dict.fromkeys(missing))
+    yield from (f"Missing: {reason.rstrip('.')}." for reason in dict.fromkeys(missing))
     differences = (DIFFERENCES.get(cell.params["work"]) for cell in cells)
     yield from filter(None, dict.fromkeys(differences))
     if cells[0].info["file_system"] in _IN_MEMORY:

@@ -6,11 +6,16 @@ from contextlib import ExitStack
 
 import pytest
 
-from bench.baselines import cosmian, kerberos, openssl, parts, programs
+from bench.agreement.target import local
+from bench.baselines import cosmian, etsi, kerberos, openssl, parts, programs
 from bench.baselines.programs import MissingError, ProgramError
 from bench.baselines.scale import Deployment
 from bench.cli import main
+from ska.device import Device, invites
 from ska.server.throwaway import throwaway
+from tests.harness.services import CACHE
+
+RELEASED = CACHE / "release-0.1.0/bin/ska"
 
 
 @pytest.fixture
@@ -115,8 +120,10 @@ def test_enrolment_and_users_beside_the_prototype(
 ):
     cells, _ = peers("--part enrol,users --users 2")
     found = ratios(cells)
-    assert len(found) == 9
+    assert len(found) == 12
     assert all(ratio > 0 for ratio in found.values())
+    # TCP's handshake and the request. A busy machine only adds to it.
+    assert min(cells["plain-far"]["samples_ms"]) > 2 * parts.FAR.rtt_ms
     assert len(cells["prototypes"]["samples_ms"]) == len(cells["processes"]["samples_ms"]) == 2
 
 
@@ -124,6 +131,7 @@ def test_keys_beside_tls_kerberos_and_the_floors(
     kdc_installed, openssl_installed, peers, monkeypatch, tmp_path
 ):
     monkeypatch.setattr(parts, "TICKETS", 50)
+    monkeypatch.setattr(parts, "SYNCS", 5)
     cells, printed = peers("--part keys")
     found = ratios(cells)
     assert set(found) == {
@@ -132,6 +140,8 @@ def test_keys_beside_tls_kerberos_and_the_floors(
         ("key", "writes"),
         ("key", "kdc"),
         ("batch", "kdc"),
+        ("link", "handshake"),
+        ("sync", "kdc"),
         ("session", "python"),
     }
     assert all(ratio > 0 for ratio in found.values())
@@ -140,6 +150,25 @@ def test_keys_beside_tls_kerberos_and_the_floors(
     assert "sees every key and writes nothing" in " ".join(printed.split())
     assert main(["report", str(tmp_path / "peers.json"), "--svg", str(tmp_path)]) == 0
     assert (tmp_path / "peers.svg").exists()
+
+
+def test_the_plain_server_is_reached_with_no_tls():
+    plain = local(parts.SCHEME, "default", None, plain=True)
+    with plain as server, server.users(parts.SCHEME, 1) as (user,):
+        assert [url.partition(":")[0] for url in invites.read(user.invite).urls] == ["http"]
+        Device.enroll(*user).close()
+        server.verify(user)
+
+
+def test_etsi_beside_the_first_release(peers, monkeypatch):
+    if not RELEASED.exists():
+        pytest.skip("release 0.1.0 is not installed; run .ci/setup.d/agent.sh")
+    monkeypatch.setattr(etsi, "SECONDS", 0.05)
+    cells, _ = peers(f"--part etsi --release {RELEASED}")
+    found = ratios(cells)
+    assert set(found) == {("etsi-1", "release-1"), ("etsi-16", "release-16")}
+    assert all(ratio > 0 for ratio in found.values())
+    assert cells["release-1"]["version"] == "ska 0.1.0"
 
 
 def test_missing_baselines_are_named_and_the_rest_runs(peers, monkeypatch, tmp_path):

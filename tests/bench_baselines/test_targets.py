@@ -20,7 +20,7 @@ def judge(ours, theirs):
 @pytest.mark.parametrize(
     ("baseline", "ms", "expected"),
     [
-        ("handshake", 3.0, (3.0, "met")),
+        ("handshake", 3.5, (3.5, "met")),
         ("handshake", 1.9, (1.9, "missed")),
         ("writes", 0.8, (1.25, "met")),
         ("writes", 0.5, (2.0, "missed")),
@@ -31,7 +31,7 @@ def test_each_ratio_is_put_the_way_round_of_its_target(baseline, ms, expected):
 
 
 @pytest.mark.parametrize(
-    ("work", "ms", "expected"), [("batch", 0.02, (10.0, "met")), ("key", 0.8, (0.25, "missed"))]
+    ("work", "ms", "expected"), [("batch", 0.005, (40.0, "met")), ("key", 0.8, (0.25, "missed"))]
 )
 def test_rates_are_compared_per_key(work, ms, expected):
     ours = cell(work, [2.0], series={"per_key_ms": [ms]})
@@ -39,9 +39,15 @@ def test_rates_are_compared_per_key(work, ms, expected):
     assert judge(ours, theirs) == expected
 
 
+def test_the_servers_cpu_for_a_sync_is_set_against_a_tickets_time():
+    ours = cell("sync", [2.0], series={"server_cpu_ms": [0.1]})
+    theirs = cell("kdc", [1000.0], series={"per_key_ms": [0.2]})
+    assert judge(ours, theirs) == (0.5, "met")
+
+
 def test_a_ratio_whose_interval_holds_the_target_says_so():
-    theirs = cell("handshake", [1.0, 1.5, 2.1, 2.5, 3.0] * 2)
-    assert judge(cell("key", [1.0] * 9), theirs) == (2.1, "met, within noise")
+    theirs = cell("handshake", [2.0, 2.5, 3.1, 3.5, 4.0] * 2)
+    assert judge(cell("key", [1.0] * 9), theirs) == (3.1, "met, within noise")
 
 
 def test_no_target_is_met_with_failed_runs():
