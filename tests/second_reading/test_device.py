@@ -1,130 +1,122 @@
-"""The second reading with `ska serve` and the `ska` command."""
+"""The second reading with `ska serve` and the product's devices."""
 
-import base64
+import ast
 import copy
-import json
-import os
-import socket
-import subprocess
 import sys
 from pathlib import Path
 from uuid import UUID
 
 import pytest
 
+from ska.server.rotation import rotate
+
 from .device import Device
 from .notation import Failure
 
-SKA = Path(sys.executable).with_name("ska")
+
+@pytest.fixture
+def site(deploy):
+    return deploy(nodes=1, allow_classic=True).start()
 
 
-class Site:
-    def __init__(self, folder):
-        self.folder = folder
-
-    def ska(self, *words):
-        env = os.environ | {"XDG_DATA_HOME": str(self.folder), "SKA_DIR": "server"}
-        done = subprocess.run(
-            [SKA, *words, "--json"], cwd=self.folder, env=env, capture_output=True
-        )
-        assert done.returncode == 0, done.stderr
-        return json.loads(done.stdout)
-
-    def invite(self, name, *options):
-        self.ska("invite", name, "-o", f"{name}.invite", *options)
-        return (self.folder / f"{name}.invite").read_bytes()
-
-    def enrol(self, name, *options):
-        self.invite(name, *options)
-        self.ska("enroll", f"{name}.invite", "--home", name, "--wait")
-
-    def agree(self, ours, theirs):
-        own = ours.terms.name
-        key_id, key = ours.issue(theirs)
-        collected = self.ska("session", "--home", theirs, "--peer", own, "--id", str(key_id))
-        assert base64.b64decode(collected["key"]) == key
-        issued = self.ska("session", "--home", theirs, "--peer", own)
-        assert ours.collect(theirs, UUID(issued["key_id"])) == base64.b64decode(issued["key"])
-
-    def agree_with_server(self, ours):
-        key_id, key = ours.issue("server")
-        collected = self.ska(
-            "session", "--dir", "server", "--peer", ours.terms.name, "--id", str(key_id)
-        )
-        assert base64.b64decode(collected["key"]) == key
+def enrol(site, name, **options):
+    return Device(site.invite(name, **options).read_bytes())
 
 
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    site = Site(tmp_path_factory.mktemp("site"))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    site.ska("init", "--url", f"https://127.0.0.1:{port}")
-    with subprocess.Popen([SKA, "serve", "--dir", "server"], cwd=site.folder) as server:
-        try:
-            site.enrol("bob")
-            yield site
-        finally:
-            server.terminate()
+def agree(ours, theirs):
+    key_id, key = ours.issue(theirs.name)
+    assert theirs.collect(ours.terms.name, str(key_id)).reveal() == key
+    issued = theirs.session(ours.terms.name)
+    assert ours.collect(theirs.name, UUID(issued.id)) == issued.reveal()
 
 
-def test_it_agrees_keys_with_a_device_and_the_server_before_and_after_a_rekey(site):
-    alice = Device(site.invite("alice"))
+def agree_with_server(site, ours):
+    key_id, key = ours.issue("server")
+    assert site.server.collect(ours.terms.name, str(key_id)).reveal() == key
+
+
+def test_it_imports_only_itself_and_general_libraries():
+    imported = set()
+    for file in Path(__file__).parent.glob("*.py"):
+        if file.name not in ("test_device.py", "test_requests.py"):
+            for node in ast.walk(ast.parse(file.read_text())):
+                if isinstance(node, ast.Import):
+                    imported |= {each.name for each in node.names}
+                elif isinstance(node, ast.ImportFrom) and node.level != 1:
+                    imported.add("." * node.level + (node.module or ""))
+    packages = {module.split(".")[0] for module in imported} - sys.stdlib_module_names
+    assert packages == {"argon2", "cryptography", "httpx", "nacl", "pytest"}
+
+
+@pytest.mark.parametrize("scheme", ["hybrid", "quantum", "classic"])
+def test_it_agrees_keys_with_a_device_and_the_server_before_and_after_rekeys(site, scheme):
+    alice, bob = enrol(site, "alice", scheme=scheme), site.enrol("bob", scheme=scheme)
     alice.sync("server", "bob")
-    site.agree(alice, "bob")
-    site.agree_with_server(alice)
+    agree(alice, bob)
+    agree_with_server(site, alice)
     alice.renew()
-    site.agree_with_server(alice)
-    site.ska("rotate")
+    agree_with_server(site, alice)
+
+    rotate(site.server)
     alice.rekey()
-    site.ska("rekey", "--home", "bob")
+    bob.rekey()
     alice.sync()
-    assert alice.peers["bob"].outgoing is None
+    assert alice.peers["bob"].outgoing is None, "bob's floor has risen"
     assert 0 not in alice.prekeys
-    site.agree(alice, "bob")
-    site.agree_with_server(alice)
+    agree(alice, bob)
+    agree_with_server(site, alice)
 
 
-def test_a_token_a_watch_and_a_new_charter(site):
-    site.ska("token", "gw", "--uses", "1", "-o", "token")
-    ours = Device((site.folder / "token").read_bytes(), "gw1")
+def test_it_enrols_with_a_token_watches_and_follows_a_new_charter(site):
+    bob = site.enrol("bob")
+    site.server.token("gw", token := site.file(), uses=1)
+    ours = Device(token.read_bytes(), "gw1")
     ours.sync()
-    site.ska("session", "--home", "bob", "--peer", "gw1")
+    bob.session("gw1")
     assert ours.send(b"") == "changed"
-    site.ska("authority", "replace")
+    site.server.authority.replace()
     ours.sync()
     assert ours.charter.number > 1
     assert len(ours.peers["bob"].incoming) == 1
-    site.agree(ours, "bob")
+    agree(ours, bob)
 
 
-def test_a_stale_home_rejoins(site):
-    ours = Device(site.invite("carol"))
-    site.agree(ours, "bob")
-    copy.deepcopy(ours).sync()
-    with pytest.raises(Failure, match="stale"):
-        ours.sync()
-    code, finish = ours.apply_to_rejoin()
+def test_it_refuses_a_peer_whose_card_is_for_other_keys(site):
+    alice, _, _ = enrol(site, "alice"), site.enrol("bob"), site.enrol("mallory")
+    with site.directory.store.writing() as records:
+        bob, mallory = (
+            records.devices.identity(records.devices.named(name)) for name in ("bob", "mallory")
+        )
+        records.devices.identities.replace(bob, bob._replace(identity=mallory.identity))
+    with pytest.raises(Failure, match="malformed"):
+        alice.issue("bob")
+    assert alice.peers["bob"].pin is None
+
+
+def test_it_rejoins_once_it_is_stale(site):
+    alice, bob = enrol(site, "alice"), site.enrol("bob")
+    agree(alice, bob)
+    copy.deepcopy(alice).renew()
+    with pytest.raises(Failure, match="cloned"):
+        alice.sync()
+    code, finish = alice.apply_to_rejoin()
     with pytest.raises(Failure, match="waiting"):
         finish()
-    site.ska("confirm", f"carol/{code}")
+    site.server.confirm([f"alice/{code}"])
     finish()
-    ours.sync()
-    site.ska("sync", "--home", "bob")
-    site.agree(ours, "bob")
-    site.agree_with_server(ours)
+    alice.sync()
+    bob.sync()
+    agree(alice, bob)
+    agree_with_server(site, alice)
 
 
-def test_a_peer_is_replaced_and_revoked(site):
-    ours = Device(site.invite("dave"))
-    site.enrol("erin")
-    site.agree(ours, "erin")
-    (site.folder / "erin").rename(site.folder / "old")
-    (site.folder / "erin.invite").unlink(missing_ok=True)
-    site.enrol("erin", "--replace")
-    ours.sync()
-    site.agree(ours, "erin")
-    site.ska("revoke", "erin")
-    ours.sync()
+def test_it_follows_a_replacement_and_heeds_a_revocation(site):
+    alice = enrol(site, "alice")
+    agree(alice, site.enrol("bob"))
+    replacement = site.use(site.invite("bob", replace=True))
+    alice.sync()
+    agree(alice, replacement)
+    site.server.revoke("bob")
+    alice.sync()
     with pytest.raises(Failure, match="peer revoked"):
-        ours.issue("erin")
+        alice.issue("bob")
