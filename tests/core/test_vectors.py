@@ -34,6 +34,7 @@ from ska.protocol.structures import pack, unpack
 from ska.protocol.tree import Link
 from tests.core.support import Material
 from tests.vectors import plain
+from tests.vectors.refreshing import DATAGRAMS, Ends, Skipped
 
 FOLDER = Path(__file__).parents[1] / "vectors"
 V1, V2 = (json.loads((FOLDER / name).read_text()) for name in ("v1.json", "v2.json"))
@@ -223,6 +224,11 @@ def operation(v):
     return {"operation": name, "arguments": asked, "result": result}
 
 
+def refresh(v):
+    ends = Ends(v)
+    return {"sent": ends.run({name: raw(v[name]) for name in DATAGRAMS}), "psk": ends.psks}
+
+
 RUNS = {
     "enrolments": enrolment,
     "invite": invite,
@@ -237,6 +243,7 @@ RUNS = {
     "rekey": rekey,
     "rejoin": rejoining,
     "operations": operation,
+    "refresh": refresh,
 }
 SECTIONS = [
     (f"v{file['version']} {name}", RUNS[name], section)
@@ -273,6 +280,8 @@ def failure(run, case):
         return "ignored" if run(case) is None else None
     except Refused as refusal:
         return refusal.reason
+    except Skipped as step:
+        return f"no {step}"
     except tuple(FAILURES) as error:
         return next(name for kind, name in FAILURES.items() if isinstance(error, kind))
 

@@ -1,7 +1,9 @@
 """The second reading against the vectors. The functions here add the server's side of each."""
 
 import json
+import struct
 from pathlib import Path
+from uuid import UUID
 
 import pytest
 from nacl.public import PrivateKey, SealedBox
@@ -10,6 +12,9 @@ from . import links, protocol, trust
 from .device import RESULTS
 from .notation import (
     Failure,
+    check_tag,
+    combine,
+    decapsulate,
     derive,
     flag,
     join,
@@ -19,6 +24,7 @@ from .notation import (
     name,
     need,
     optional,
+    public,
     sized,
     split,
     text,
@@ -170,12 +176,72 @@ def operations(v):
     return operation, ARGUMENTS[operation](arguments), RESULTS[operation](raw(v["result"]))
 
 
+def refresh(v):
+    """refresh.md, for one round."""
+    roles = "issuer", "collector"
+    private = [raw(v[role]["private_key"]) for role in roles]
+    keys = [public("X25519", key) for key in private]
+    assert keys[0] < keys[1]
+    fields = [v["issuer"]["name"], keys[0], v["collector"]["name"], keys[1], v["output"]]
+    context = join(*filter(None, fields))
+    gate = combine("ska/v1 wireguard gate", context, decapsulate("X25519", private[0], keys[1]))
+    heads = {role: b"\1" + derive(gate, "ska/v1 wireguard route", role)[:16] for role in roles}
+    (first, second, _), (challenge, later, _) = (map(raw, v[role]["nonces"]) for role in roles)
+    layout = struct.Struct("16s16s?16s32s")
+
+    def state(role, *fields):
+        body = heads[role] + layout.pack(*fields)
+        return body + mac(gate, body)
+
+    def hear(role, title):
+        body, tag = raw(v[title])[:-32], raw(v[title])[-32:]
+        need(len(body) == 98 and body.startswith(heads[role]), "authentication")
+        check_tag(tag, mac(gate, body))
+        return layout.unpack(body[17:])
+
+    def agreed(challenge, key_id):
+        bound = [context, challenge, key_id]
+        secret = combine("ska/v1 wireguard round", bound, raw(v["session_key"]), gate)
+        return [derive(secret, f"ska/v1 wireguard {use}") for use in ("psk", "offer", "receipt")]
+
+    sent = [state("issuer", first, b"", False, b"", b"")]
+    sent.append(state("collector", challenge, hear("issuer", "greeting")[0], True, b"", b""))
+
+    nonce, echo, *_ = hear("collector", "challenge")
+    need(echo == first, "no I3")
+    issuers, pledge, awaited = agreed(nonce, issued := UUID(v["key_id"]).bytes)
+    sent.append(state("issuer", second, nonce, False, issued, pledge))
+
+    nonce, echo, _, key_id, proof = hear("issuer", "announcement")
+    need(echo == challenge and links.read_key_id(UUID(bytes=key_id))[2] == 127, "no C2")
+    collectors, pledge, receipt = agreed(challenge, key_id)
+    need(proof == pledge, "no C3")
+    sent.append(state("collector", later, nonce, False, key_id, receipt))
+
+    need(hear("collector", "receipt")[4] == awaited, "no I1")
+    return sent, [issuers, collectors]
+
+
 def sections():
     vectors = json.loads((VECTORS / "v2.json").read_text())
     del vectors["version"]
     for title, section in vectors.items():
         for vector in section if isinstance(section, list) else [section]:
             yield globals()[title], vector
+
+
+def test_key_ids_give_their_keys():
+    """Only v1.json has any."""
+    v = json.loads((VECTORS / "v1.json").read_text())["keys"]
+
+    def collect(key_ids):
+        link = links.Link(protocol.Span(raw("01020304"), 0, 0), raw(v["link_key"]))
+        return [link.collect(UUID(key_id)).hex() for key_id in key_ids]
+
+    assert collect(v["key_ids"]) == v["expected"]["keys"]
+    for case in v["negative"]:
+        with pytest.raises(Failure, match=case["error"]):
+            collect(case["key_ids"])
 
 
 @pytest.mark.parametrize(("read", "vector"), list(sections()))

@@ -6,11 +6,13 @@ Most use the scheme `classic`, whose keys are short: v1.json pins the algorithms
 import json
 from os import urandom as random
 
+from ska.agent.outputs import refresh
 from ska.protocol import (
     calls,
     envelope,
     exchange,
     identity,
+    keyid,
     labels,
     links,
     messages,
@@ -24,7 +26,7 @@ from ska.protocol import (
 from ska.protocol.chain import Chain
 from ska.protocol.crypto import kem
 from ska.protocol.crypto.secret import Secret
-from ska.protocol.crypto.symmetric import digest, seal
+from ska.protocol.crypto.symmetric import combine, digest, mac, seal
 from ska.protocol.encoding import join, number, split
 from ska.protocol.envelope import Letter, Pass, Receipt, Stamp, Status
 from ska.protocol.invite import Invite, Vouching, terms_from_token
@@ -35,9 +37,11 @@ from ska.protocol.rejoin import Application, Opening, Papers, Ticket
 from ska.protocol.route import Route
 from ska.protocol.scheme import SCHEMES, Cost, Terms
 from ska.protocol.structures import pack
+from ska.protocol.tree import Link
 from ska.protocol.trust import Attestation, Card, Charter, Power, Warrant
 from tests.core.support import flipped
 from tests.vectors import plain
+from tests.vectors.refreshing import Ends
 
 NOW = 1_800_000_000
 DEPLOYMENT = bytes(range(16))
@@ -511,6 +515,53 @@ def each_operation():
     ]
 
 
+def refreshing(output):
+    """One round between two ends that are closed."""
+    pairs = sorted((kem.find(kem.X25519).generate(random) for _ in range(2)), key=lambda p: p[1])
+    link = Link.plant(*SPAN, secret())
+    link, [key] = link.issue("", 1, refresh.SESSION_KEY_BYTES, random)
+    _, [consumers] = link.issue("", 1, 32, random)
+    given = {
+        role: {"name": name, "private_key": private, "nonces": [random(16) for _ in range(3)]}
+        for role, name, (private, _) in zip(Ends.ROLES, ("bob", "alice"), pairs, strict=True)
+    }
+    given |= {"output": output, "key_id": key.id, "session_key": key.reveal()}
+    ends = Ends(plain(given))
+    sent = ends.run({})
+    context = join(b"bob", pairs[0][1], b"alice", pairs[1][1], *output.encode().splitlines())
+    shared = kem.find(kem.X25519).load(pairs[0][0])(pairs[1][1])
+    gate = combine(b"ska/v1 wireguard gate", context, shared)
+
+    def forged(title, error, datagram, at, field):
+        """As one who has broken X25519 could make it."""
+        body = sent[datagram][:at] + field + sent[datagram][at + len(field) : -32]
+        return case(f"{datagram}: {title}", error, **{datagram: body + mac(gate, body)})
+
+    nonce, echo, key_id, proof = 17, 33, 50, 66
+    announcement = sent["announcement"]
+    negative = [
+        case("greeting: cut short", "authentication", greeting=sent["greeting"][:-1]),
+        case("challenge: the greeting reflected", "authentication", challenge=sent["greeting"]),
+        case("announcement: altered", "authentication", announcement=flipped(announcement, key_id)),
+        case("receipt: the MAC altered", "authentication", receipt=flipped(sent["receipt"], -1)),
+        case("another output", "authentication", output="file web"),
+        case("another name", "authentication", collector=given["collector"] | {"name": "carol"}),
+        forged("another version", "authentication", "greeting", 0, b"\2"),
+        forged("a byte too long", "authentication", "greeting", proof, bytes(33)),
+        forged("the issuer's route", "authentication", "challenge", 0, announcement[:nonce]),
+        forged("an old echo", "no I3", "challenge", echo, random(16)),
+        forged("an old challenge", "no C2", "announcement", echo, random(16)),
+        forged("a consumer's key", "no C2", "announcement", key_id, keyid.read_hex(consumers.id)),
+        forged(
+            "the receipt for a pledge", "no C3", "announcement", proof, sent["receipt"][proof:-32]
+        ),
+        forged("the pledge for a receipt", "no I1", "receipt", proof, announcement[proof:-32]),
+        case("another session key", "no C3", session_key=random(refresh.SESSION_KEY_BYTES)),
+    ]
+    expected = {"sent": sent, "psk": ends.psks}
+    return given | sent | {"expected": expected, "negative": negative}
+
+
 if __name__ == "__main__":
     vectors = {
         "version": envelope.VERSION,
@@ -524,5 +575,6 @@ if __name__ == "__main__":
         "rekey": rekey(),
         "rejoin": rejoining(),
         "operations": each_operation(),
+        "refresh": [refreshing(""), refreshing("file db")],
     }
     print(json.dumps(plain(vectors), indent=1))
