@@ -44,6 +44,7 @@ RESULTS = {
     "renew": protocol.read_span,
     "wrap keys": split,
     "rekey": bytes,
+    "admin": listed(optional(listed(text, text)), bytes),
 }
 
 

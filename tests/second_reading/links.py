@@ -59,6 +59,15 @@ def read_key_id(key_id):
     return int(free[:32], 2), int(free[32:56], 2), int(free[56:63], 2) + 1
 
 
+def session_key(node, height, leaf, head, size):
+    """The key and the tag of a leaf below `node`."""
+    for bit in f"{leaf:024b}"[24 - height :]:
+        children = derive(node, "ska/v1 children", size=64)
+        node = children[32:] if bit == "1" else children[:32]
+    key = derive(node, "ska/v1 session key", head, size=size)
+    return key, derive(node, "ska/v1 session tag", head, size=4)
+
+
 @dataclass
 class Link:
     """It keeps its root and a list of taken leaves, so it lacks the tree's forward secrecy."""
@@ -72,26 +81,18 @@ class Link:
     def id(self):
         return int.from_bytes(self.span.id)
 
-    def derive(self, leaf, head, size):
-        node = self.key
-        for bit in f"{leaf:024b}":
-            children = derive(node, "ska/v1 children", size=64)
-            node = children[32:] if bit == "1" else children[:32]
-        key = derive(node, "ska/v1 session key", head, size=size)
-        return key, derive(node, "ska/v1 session tag", head, size=4)
-
     def issue(self, size):
         leaf = len(self.taken)
         self.taken.add(leaf)
         free = f"{self.id:032b}{leaf:024b}{size - 1:07b}{secrets.randbits(27):027b}"
         head = int(free[:48] + "1000" + free[48:60] + "10" + free[60:], 2).to_bytes(12)
-        key, tag = self.derive(leaf, head, size)
+        key, tag = session_key(self.key, 24, leaf, head, size)
         return uuid.UUID(bytes=head + tag), key
 
     def collect(self, key_id):
         link_id, leaf, size = read_key_id(key_id)
         need(link_id == self.id and leaf not in self.taken, "no key")
-        key, tag = self.derive(leaf, key_id.bytes[:12], size)
+        key, tag = session_key(self.key, 24, leaf, key_id.bytes[:12], size)
         check_tag(key_id.bytes[12:], tag, "no key")
         self.taken.add(leaf)
         return key

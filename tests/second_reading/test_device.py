@@ -1,7 +1,9 @@
 """The second reading with `ska serve` and the product's devices."""
 
 import ast
+import base64
 import copy
+import os
 import sys
 from pathlib import Path
 from uuid import UUID
@@ -10,8 +12,9 @@ import pytest
 
 from ska.server.rotation import rotate
 
+from . import grammar, protocol, trust
 from .device import Device
-from .notation import Failure
+from .notation import Failure, digest, join, sign
 
 
 @pytest.fixture
@@ -38,7 +41,7 @@ def agree_with_server(site, ours):
 def test_it_imports_only_itself_and_general_libraries():
     imported = set()
     for file in Path(__file__).parent.glob("*.py"):
-        if file.name not in ("test_device.py", "test_requests.py"):
+        if file.name not in ("test_device.py", "test_product.py"):
             for node in ast.walk(ast.parse(file.read_text())):
                 if isinstance(node, ast.Import):
                     imported |= {each.name for each in node.names}
@@ -120,3 +123,37 @@ def test_it_follows_a_replacement_and_heeds_a_revocation(site):
     alice.sync()
     with pytest.raises(Failure, match="peer revoked"):
         alice.issue("bob")
+
+
+def test_as_an_admin_it_invites_lists_and_revokes(site):
+    file = site.invite("admin", role="admin").read_bytes()
+    ours, (*_, seed, own_warrant) = Device(file), protocol.read_invite(file).vouching
+    results = {name: result for name, _, result in grammar.table("admin", "Request")}
+
+    def ask(request, *arguments, result=None):
+        failure, data = ours.call("admin", request, arguments)
+        assert not failure
+        return grammar.decode(grammar.parse(result or results[request], "admin"), data)
+
+    order = ["", [], [], [], False, 0, 0, 0]
+    prepared = ask("prepare", order, [["bob", b""]], ours.charter.number)
+    assert prepared["caller's signed warrant"] == own_warrant
+    [draft], voucher = prepared["draft"], os.urandom(32)
+    body = join(ours.terms.deployment, "voucher", "bob", trust.signer(voucher), [])
+    warrant = sign(trust.SIGNATURES, trust.signing_keys(seed), "ska/v2 warrant", body)
+    vouching = [ours.charter, [own_warrant, warrant], voucher, b"", b""]
+    payload = b"\2" + join(
+        *(draft["terms"], prepared["wrap public keys"], ours.route.urls, ours.route.ca),
+        *(draft["client key and certificate (PEM)"], draft["expiry"], draft["secret"]),
+        [draft["pass"], [vouching], [], False, ours.route.proxy_ca],
+    )
+    text = base64.b64encode(payload + digest("ska/v1 invite checksum", payload)).rstrip(b"=")
+    (invite := site.file()).write_bytes(b"-----BEGIN SKA INVITE-----\n" + text)
+    changed = "[[text names…]]"
+    assert ask("record", [[draft["sealed"], [warrant]]], result=changed) == {"names": ["bob"]}
+    agree(ours, site.use(invite))
+
+    assert ask("revoke", "bob", False, result=changed) == {"names": ["bob"]}
+    [bob] = ask("list devices", "", 10, "b", "", "")["device info"]
+    assert (bob["name"], bob["status"], bob["groups"]) == ("bob", "revoked", ["default"])
+    assert ours.call("admin", "revoke", ["admin", False])[0][0] == "input"
