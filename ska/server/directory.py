@@ -114,10 +114,19 @@ class Directory:
     def cas(self) -> list["CertificateAuthority"]:
         """The oldest first. Later ones come from the keystone, so every node has the same."""
         first = open_ca(self.path)
-        return [
+        listed = [
             first.derive(first.name, self.key(labels.CA_KEY + number(each))) if each > 1 else first
             for each in sorted(set(self.config.ca_generations))
         ]
+        # `ska serve` ends this file with the CA that it last gave out certificates from.
+        served = b"".join((self.path / CA).read_bytes().split())
+        if not any(served.endswith(b"".join(each.certificate.split())) for each in listed):
+            raise ConfigError(
+                "ca_generations leaves out the CA that devices now hold, which would shut them "
+                "out; keep the highest number that it had, and serve with that and the next "
+                f"before you drop it. If other nodes have done so, copy {CA} and {PROBE} from one"
+            )
+        return listed
 
     @cached_property
     def route(self) -> Route:

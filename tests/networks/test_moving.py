@@ -10,11 +10,11 @@ import pytest
 
 from ska.common.addresses import free_port
 from ska.device.transport import network
-from ska.errors import SkaError, Unavailable
+from ska.errors import ConfigError, SkaError, Unavailable
 from ska.protocol.invite import Invite
 from tests.core.support import change_state, state_of
 from tests.harness import Deployment
-from tests.harness.commands import ska_json
+from tests.harness.commands import refused, ska_json
 from tests.harness.services import wait_for
 from tests.harness.transports import Direct, Through
 from tests.networks.support import answering, listening, relay, restart, serving
@@ -77,6 +77,20 @@ def test_the_servers_ca_is_replaced(deploy):
     restart(site, ca_generations=[1, 2])
     asleep.sync(), alice.sync()
     assert state_of(asleep.home).routes[0].digest == site.directory.route.digest
+
+
+def test_a_list_of_cas_that_would_shut_every_device_out_is_refused(deploy):
+    site = serving(deploy).start()
+    alice = site.enrol()
+    for skipping, following in (([2], [1, 2]), ([1], [2])):
+        site.nodes[0].stop()
+        site.configure(ca_generations=skipping)
+        with pytest.raises(ConfigError, match="ca_generations"):
+            site.invite()
+        assert "shut them out" in refused("serve", "--dir", site.path)
+        site.configure(ca_generations=following)
+        site.start()
+        alice.sync()
 
 
 def test_a_devices_certificate_cannot_stand_in_for_the_server(site):
