@@ -17,6 +17,7 @@ from ska.protocol.crypto.secret import KEY_BYTES, Secret
 from ska.protocol.crypto.symmetric import derive, mac
 from ska.protocol.structures import pack, unpack
 from ska.server.vault import Vault
+from ska.server.vault.embedded import EmbeddedVault
 
 FILE = "store.key"
 _FORMAT = Format({})
@@ -102,6 +103,8 @@ def read_note(path: Path) -> Note | None:
 
 
 def write_note(path: Path, note: Note) -> None:
+    # The store has its tags by now, so 0.1 has no more use for the vault.
+    EmbeddedVault(path).upgrade()
     data = {
         "row_key": b64encode(note.row_key.reveal()).decode(),
         "pointer": b64encode(note.pointer).decode(),

@@ -9,11 +9,12 @@ from types import SimpleNamespace
 import pytest
 
 from ska import Device
-from ska.errors import KeyUnavailable, Refused
+from ska.errors import KeyUnavailable, Refused, StorageError
 from ska.protocol import messages
 from ska.protocol.messages import Kind
 from ska.server import Server
 from ska.server.service.answers import Service
+from ska.server.store import migrations
 from tests.core import released
 from tests.core.support import state_of
 from tests.fleet.support import DAY, MINUTE
@@ -56,6 +57,21 @@ def upgraded(left, tmp_path):
             open=lambda name: Device.open(folder / name, **way(name)),
             enrol=lambda name: Device.enroll(folder / f"{name}.invite", folder / name, **way(name)),
         )
+
+
+def test_after_a_failed_migration_the_old_release_works_on(left, tmp_path, monkeypatch):
+    def fill_the_disk(*_):
+        raise StorageError("the disk is full")
+
+    path = shutil.copytree(left / "server", tmp_path / "server")
+    with monkeypatch.context() as patch:
+        patch.setattr(migrations.Copier, "copy", fill_the_disk)
+        with pytest.raises(StorageError, match="full"):
+            Server.open(path)
+    invite = "invite", "late", "--dir", path, "-o", tmp_path / "late.invite"
+    subprocess.run([PYTHON, "-I", "-m", "ska", *invite], check=True, capture_output=True)
+    with Server.open(path) as server:
+        assert [each.status for each in server.devices(prefix="late")] == ["invited"]
 
 
 def saved_request(home):

@@ -40,7 +40,7 @@ class EmbeddedVault(LocalVault):
         super().destroy(handle)
 
     def release(self, handle: str, protected: bytes) -> Secret:
-        entries = self._read()
+        _, entries = self._read()
         if handle not in entries:
             raise KeyLost(
                 f"{self._path} lacks a key that the store needs; "
@@ -52,27 +52,36 @@ class EmbeddedVault(LocalVault):
                 return key
         raise self._damaged()
 
+    def upgrade(self) -> None:
+        """Give a file of format 1 its digests. A fault in the file shows when a key is used."""
+        with suppress(KeyLost), files.Locked(self._path.parent) as directory:
+            found, entries = self._read()
+            if found < FORMAT:
+                directory.replace({FILE: _encode(entries)})
+
     def _damaged(self) -> KeyLost:
         return KeyLost(f"a key in {self._path} is damaged; restore the file from its backup")
 
     def _change(self, changes: Mapping[str, str]) -> None:
-        """An empty entry removes its key."""
+        """An empty entry removes its key. The format stays, for 0.1 after a failed migration."""
         with files.Locked(self._path.parent) as directory:
-            entries = {**self._read(), **changes}
-            directory.replace({FILE: _encode({at: text for at, text in entries.items() if text})})
+            found, entries = self._read()
+            kept = {at: text for at, text in {**entries, **changes}.items() if text}
+            directory.replace({FILE: _encode(kept, found)})
 
-    def _read(self) -> dict[str, str]:
+    def _read(self) -> tuple[int, dict[str, str]]:
+        """Return the file's format, and its entries in today's."""
         try:
             data = json.loads(self._path.read_bytes())
             entries = {handle: str(text) for handle, text in data["keys"].items()}
             if data["format"] == 1:
-                return {at: _entry(at, Secret(b64decode(text))) for at, text in entries.items()}
+                return 1, {at: _entry(at, Secret(b64decode(key))) for at, key in entries.items()}
             if data["format"] != FORMAT:
                 raise KeyLost(
                     f"{self._path} has format {data['format']!r} and this SKA reads {FORMAT}; "
                     "update SKA"
                 )
-            return entries
+            return FORMAT, entries
         except OSError as error:
             problem = error.strerror
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
@@ -85,5 +94,8 @@ def _entry(handle: str, key: Secret) -> str:
     return b64encode(key.reveal() + check).decode()
 
 
-def _encode(entries: Mapping[str, str]) -> bytes:
-    return json.dumps({"format": FORMAT, "keys": entries}, indent=1).encode()
+def _encode(entries: Mapping[str, str], version: int = FORMAT) -> bytes:
+    if version == 1:
+        keys = {at: b64decode(text)[:-DIGEST_BYTES] for at, text in entries.items()}
+        entries = {at: b64encode(key).decode() for at, key in keys.items()}
+    return json.dumps({"format": version, "keys": entries}, indent=1).encode()
