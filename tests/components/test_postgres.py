@@ -67,6 +67,17 @@ def test_a_reload_of_the_servers_settings_weakens_no_open_session(own):
         assert cursor.query("SHOW synchronous_commit") == [("on",)]
 
 
+def test_a_server_that_does_not_sync_its_disk_is_refused(own):
+    with closing(Postgres(own.url)) as database:
+        own.set("fsync", "off")
+        try:
+            with pytest.raises(StoreUnavailable, match="set fsync = on"):
+                database.columns("pg_am")
+        finally:
+            own.set("fsync", "on")
+        assert database.columns("pg_am")
+
+
 def test_a_frozen_server_is_given_up_and_then_used_again(own, monkeypatch):
     with closing(Postgres(own.url)) as database:
         assert database.columns("pg_am")

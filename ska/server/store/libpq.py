@@ -12,6 +12,7 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from psycopg.pq import PGconn
 
 from ska.errors import ConfigError
+from ska.server.store.database import StoreUnavailable
 
 _DEFAULTS = {
     "fallback_application_name": "ska",
@@ -68,3 +69,12 @@ def _is_this_machine(host: str) -> bool:
     with suppress(ValueError):
         return ipaddress.ip_address(host).is_loopback
     return host in ("", "localhost") or host.startswith(("/", "@"))
+
+
+def check_durable(connection: psycopg.Connection[Any]) -> None:
+    """No session can set this one. Without it, a power cut could undo a revocation."""
+    if connection.execute("SHOW fsync").fetchone() != ("on",):
+        raise StoreUnavailable(
+            "cannot use the PostgreSQL store: it has fsync off, so a power cut could undo what "
+            "SKA has acknowledged; set fsync = on there, and reload it"
+        )

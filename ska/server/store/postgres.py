@@ -201,6 +201,7 @@ class Postgres:
         try:
             connection.add_notice_handler(connection.hear)
             connection.execute(_SESSION)
+            libpq.check_durable(connection)
         except BaseException:
             connection.close()
             raise
