@@ -15,7 +15,7 @@ _ACTIONS = {
     "add": "make a second key, to keep in another place",
     "replace": "put a new key in its file, and retire all others",
     "adopt": "make one for a server that was upgraded, and sign the present devices",
-    "sign": "sign each device that has no card",
+    "sign": "give the named devices a card, and list those that still have none",
 }
 
 
@@ -29,12 +29,30 @@ def authority_options(parser: argparse.ArgumentParser) -> None:
             action.add_argument("--remove", action="store_true", help="take the passphrase off")
         if name == "add":
             action.add_argument("-o", "--output", metavar="FILE", type=options.path, required=True)
+        if name == "sign":
+            action.add_argument(
+                "devices",
+                nargs="*",
+                metavar="NAME=FINGERPRINT",
+                type=_device,
+                help="a device, with the fingerprint from `ska status` there",
+            )
+            action.add_argument(
+                "--all", action="store_true", help="sign every device, on the key server's word"
+            )
     action = actions.add_parser(
         "confirm", help="on a device: let an adopted authority replace pins"
     )
     action.add_argument("fingerprint", metavar="FINGERPRINT", help="from `ska authority show`")
     options.add_home(action)
     options.add_json(action)
+
+
+def _device(text: str) -> tuple[str, str]:
+    name, _, fingerprint = text.partition("=")
+    if not fingerprint:
+        raise argparse.ArgumentTypeError("write NAME=FINGERPRINT, from `ska status` on that device")
+    return name, fingerprint
 
 
 def authority(args: argparse.Namespace) -> None:
@@ -64,16 +82,7 @@ def _file_alone(args: argparse.Namespace) -> Path | None:
 
 def _act(args: argparse.Namespace, held: keys.Authority) -> None:
     if args.action in ("adopt", "sign"):
-        signed = [each._asdict() for each in held.adopt()]
-        output.show(held.show()._asdict() | ({"signed": signed} if args.json else {}), args.json)
-        if not args.json:
-            print()
-            output.show_all(signed, as_json=False, when_empty="Every device has a card.")
-        if signed:
-            output.advise(
-                args.json,
-                "Those are signed on the server's word. Compare each with its `ska status`.",
-            )
+        _sign(args, held)
         return
     if args.action == "protect":
         info = held.protect(_passphrase(args))
@@ -82,6 +91,32 @@ def _act(args: argparse.Namespace, held: keys.Authority) -> None:
     else:
         info = held.replace() if args.action == "replace" else held.show()
     output.show(info._asdict(), args.json)
+
+
+def _sign(args: argparse.Namespace, held: keys.Authority) -> None:
+    if args.action == "adopt":
+        signed = held.adopt()
+    else:
+        signed = held.sign(dict([*(held.unsigned() if args.all else ()), *args.devices]))
+    info, cards = held.show()._asdict(), {"signed": signed, "unsigned": held.unsigned()}
+    if args.json:
+        listed = {state: [each._asdict() for each in found] for state, found in cards.items()}
+        output.show(info | listed, as_json=True)
+        return
+    output.show(info, as_json=False)
+    print()
+    rows = (each._asdict() | {"card": state} for state, found in cards.items() for each in found)
+    output.show_all(rows, as_json=False, when_empty="Every device has a card.")
+    if signed and (args.action == "adopt" or args.all):
+        output.advise(
+            False, "Those are signed on the server's word. Compare each with its `ska status`."
+        )
+    if cards["unsigned"]:
+        output.advise(
+            False,
+            "To sign one, run `ska authority sign NAME=FINGERPRINT` with what `ska status` shows",
+            "on that device. `ska authority sign --all` takes the server's word for them all.",
+        )
 
 
 def _confirm(args: argparse.Namespace) -> None:

@@ -29,7 +29,7 @@ _REFUSED = {
     Reason.PEER_REPLACED: "{peer} was replaced, and no confirmed authority has told this "
     "device so; run `ska authority confirm FINGERPRINT` here, or " + _REPIN,
     Reason.UNSIGNED: "{peer} has no card from the authority; "
-    "ask the operator to run `ska authority sign`",
+    "ask the operator to run `ska authority sign {peer}=FINGERPRINT`",
     Reason.CARD: "the key server's keys for {peer} are not those that the authority has "
     "vouched for, so the server may be lying; tell its operator",
     Reason.SUSPENDED: "this device is suspended, as the key server was restored from a backup; "

@@ -15,6 +15,7 @@ from ska.server import Server, restore
 from ska.server.store.cards import Cards
 from tests.fleet.support import back_up
 from tests.harness import agree
+from tests.harness.commands import refused, ska_json
 
 
 def row_of(site, name):
@@ -234,7 +235,10 @@ def test_an_upgraded_deployment_adopts_an_authority(upgraded):
     late = site.use(late)
     with pytest.raises(Refused, match="ska authority sign"):
         alice.session("late")
-    assert [each.name for each in site.server.authority.adopt()] == ["late"]
+    own = {"late": late.status().fingerprint}
+    assert dict(site.server.authority.unsigned()) == own
+    assert dict(site.server.authority.sign({"Late": own["late"].upper()})) == own
+    assert site.server.authority.sign(own) == []
     agree(alice, late)
     new = site.use(site.invite("bob", replace=True))
     alice.sync()
@@ -244,6 +248,26 @@ def test_an_upgraded_deployment_adopts_an_authority(upgraded):
         alice.confirm_authority("0" * 64)
     assert alice.confirm_authority(fingerprint.upper())
     agree(alice, new)
+
+
+def test_p18_once_adopted_the_authority_signs_nothing_on_the_servers_word(upgraded):
+    site = upgraded
+    alice, mallory, late = site.enrol("alice"), site.invite("mallory"), site.invite("late")
+    site.server.authority.adopt()
+    alice.sync()
+    real, mallory = site.use(late).status().fingerprint, site.use(mallory)
+    pose(site, mallory, "late")
+    where = "--dir", site.path
+    for action in ("adopt", "sign"):
+        shown = ska_json("authority", action, *where)
+        assert (shown["signed"], shown["unsigned"][0]["name"]) == ([], "late")
+    for typed in (real, "", "no digits"):
+        with pytest.raises(InputError, match="may be lying"):
+            site.server.authority.sign({"late": typed})
+    assert "may be lying" in refused("authority", "sign", f"late={real}", *where)
+    with pytest.raises(Refused, match="no card"):
+        alice.session("late")
+    assert ska_json("authority", "sign", "--all", *where)["signed"] == shown["unsigned"]
 
 
 def test_p18_an_authority_that_contradicts_a_pin_is_not_adopted(upgraded):

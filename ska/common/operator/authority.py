@@ -1,7 +1,7 @@
 """`ska authority`: making, protecting and replacing the key that says who is who."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from ska.common.operator import authority_file
 from ska.common.operator.authority_file import AuthorityFile
 from ska.common.operator.desk import Desk
 from ska.errors import ConfigError, InputError, ProtocolError
-from ska.protocol import admin, labels, trust
+from ska.protocol import admin, keyid, labels, names, trust
 from ska.protocol.structures import pack
 from ska.protocol.trust import Charter, Key, Power, Warrant
 
@@ -56,26 +56,51 @@ class Authority:
         )
 
     def adopt(self) -> list[Signed]:
-        """Make the authority if there is none, and sign each device that has no card.
+        """Make the authority, and sign each device on the server's word. Return those signed.
 
-        This takes the server's word for their fingerprints, so compare those that it returns.
+        If there is one already it signs no device, or a lying server could have any name signed.
         """
-        if not (self._published() or self.path.exists()):
-            check_outside(self.path, self._desk.server_directory)
-            authority_file.found(self.path, self._desk.deployment).create()
-        file, key = self._current()
-        self._sign_again(file, key, file.charter.keys)
-        signed, after = [], b""
+        if self._published() or self.path.exists():
+            return self.sign({})
+        check_outside(self.path, self._desk.server_directory)
+        authority_file.found(self.path, self._desk.deployment).create()
+        return self.sign(dict(self.unsigned()))
+
+    def unsigned(self) -> list[Signed]:
+        """List the devices that have no card, with the fingerprints that the server claims."""
+        found, after = [], b""
         while True:
             page = self._desk.ask(admin.ListUnsigned(after), admin.UnsignedPage)
-            warrants = [
-                Warrant(self._desk.deployment, Power.DEVICE, each.name, each.fingerprint)
-                for each in page.devices
-            ]
-            self._put(warrants, key)
-            signed += [Signed(each.name, each.fingerprint.hex()) for each in page.devices]
+            found += [Signed(each.name, each.fingerprint.hex()) for each in page.devices]
             if not (after := page.last):
-                return sorted(signed)
+                return sorted(found)
+
+    def sign(self, fingerprints: Mapping[str, str]) -> list[Signed]:
+        """Give each named device a card for that fingerprint. Return those that had none.
+
+        This also gives a restored store what it lacks of the authority.
+        """
+        wanted = {
+            Signed(names.normalise(name), keyid.read_hex(fingerprint).hex())
+            for name, fingerprint in fingerprints.items()
+        }
+        file, key = self._current()
+        self._sign_again(file, key, file.charter.keys)
+        lacking = sorted(wanted.intersection(self.unsigned()))
+        for each in sorted(wanted.difference(lacking)):
+            listed = self._desk.ask(admin.ListDevices("", 1, each.name, "", ""), admin.DevicePage)
+            if each not in [(device.name, device.fingerprint) for device in listed.devices]:
+                raise InputError(
+                    f"the key server has no device {each.name} with that fingerprint, so none was "
+                    "signed; copy it from `ska status` there, and if it is right the server may "
+                    "be lying"
+                )
+        deployment = self._desk.deployment
+        self._put(
+            [Warrant(deployment, Power.DEVICE, name, bytes.fromhex(at)) for name, at in lacking],
+            key,
+        )
+        return lacking
 
     def add(self, path: files.StrPath) -> AuthorityInfo:
         """Make a second key, with the same powers and passphrase, to keep in another place."""

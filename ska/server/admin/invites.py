@@ -247,7 +247,7 @@ def _with_warrants(
     """Keep out those that would fail at a peer, or that were signed for something else."""
     role, cards = Role(row.role), records.cards
     if not charter:
-        raise ConfigError("the store has lost its authority; run `ska authority adopt`")
+        raise ConfigError("the store has lost its authority; run `ska authority sign`")
     try:
         if len(warrants) != 1 + role.invites:
             raise AuthenticationFailed
