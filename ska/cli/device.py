@@ -29,7 +29,7 @@ def sync_options(parser: argparse.ArgumentParser) -> None:
 
 
 def enroll_options(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "It is always safe to run it again with the same file."
+    parser.epilog = "It erases the keys in a used invite. It is always safe to run it again."
     parser.add_argument(
         "invite",
         metavar="FILE",
@@ -46,7 +46,11 @@ def enroll_options(parser: argparse.ArgumentParser) -> None:
 def enroll(args: argparse.Namespace) -> None:
     if args.invite == options.STREAM and sys.stdin is None:
         raise InputError("standard input is closed; pipe the invite in, or give its file")
-    source = sys.stdin.buffer if args.invite == options.STREAM else args.invite
+    from ska.device import invites
+
+    is_stream = args.invite == options.STREAM
+    source = sys.stdin.buffer if is_stream else args.invite
+    bare = None if is_stream else invites.read_bare(args.invite)
     with Device.enroll(
         source,
         options.home(args),
@@ -58,6 +62,14 @@ def enroll(args: argparse.Namespace) -> None:
         _show_keys(device, args.json, {"changed": device.is_new} if args.json else {})
         if not device.is_new:
             output.advise(args.json, "It was enrolled already. Nothing changed.")
+    if bare:
+        try:
+            invites.erase_keys(args.invite, bare)
+        except StorageError:
+            # The device is enrolled, so a file that is mounted read-only must fail no script.
+            print(f"ska: cannot erase the used keys in {args.invite}; delete it", file=sys.stderr)
+    elif not is_stream:
+        output.advise(args.json, f"Delete {args.invite}, as the invite in it still holds keys.")
 
 
 def rekey(args: argparse.Namespace) -> None:

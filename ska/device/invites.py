@@ -9,9 +9,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import BinaryIO
 
+from ska.common import files
 from ska.common.files import StrPath
 from ska.errors import InputError
 from ska.protocol import invite
+from ska.protocol.crypto.secret import KEY_BYTES, Secret
 from ska.protocol.invite import Absent, Invite, Several
 
 _MAX_MAIL_BYTES = 8 * 1024 * 1024
@@ -37,6 +39,40 @@ def read(source: StrPath | BinaryIO) -> Invite:
         ) from None
     except InputError as error:
         raise InputError(f"cannot use the invite {name}: {error}") from None
+
+
+def read_bare(path: StrPath) -> Invite | None:
+    """Return the invite, if this is an ordinary file that holds just one and nothing else."""
+    if os.path.isfile(path):
+        with suppress(OSError, InputError), open(path, "rb") as file:
+            found = Invite.decode(text := file.read(invite.MAX_BYTES + 1))
+            if text.split() == found.encode().split():
+                return found
+    return None
+
+
+def erase_keys(path: StrPath, used: Invite) -> None:
+    """Take the signing keys out of a used invite's file, as a lying server would honour them.
+
+    The rest stays, so that enrolling with it again still says what became of it.
+    """
+    if not used.vouching or used.prefix or read_bare(path) != used:
+        return
+    blank = used.vouching._replace(voucher=Secret(bytes(KEY_BYTES)), signing=Secret(b""))
+    if blank == used.vouching:
+        return
+    folder, name = os.path.split(path := os.path.realpath(path))
+    draft = os.path.join(folder, f".{name[:48]}.{used.terms.device_id.hex()}")
+    try:
+        with suppress(FileNotFoundError):
+            os.unlink(draft)
+        files.create(draft, used._replace(vouching=blank).encode())
+        os.replace(draft, path)
+        files.sync_directory(folder)
+    except OSError as error:
+        with suppress(OSError):
+            os.unlink(draft)
+        raise files.failure("write", path, error) from None
 
 
 def _decode(data: bytes) -> Invite:

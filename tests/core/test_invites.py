@@ -6,6 +6,7 @@ import mailbox
 import subprocess
 import textwrap
 from email.message import EmailMessage
+from pathlib import Path
 
 import pytest
 
@@ -156,3 +157,33 @@ def test_a_dash_is_a_stream_and_never_a_file(live, tmp_path):
         assert ska_json("enroll", "-", *home, stdin=pipe.stdout, cwd=tmp_path)["name"] == "piped"
     assert (tmp_path / "-").read_bytes() == decoy
     assert ska_json("enroll", "./-", "--home", "other", cwd=tmp_path)["name"] == "decoy"
+
+
+def test_enrolling_erases_the_keys_of_an_invite_and_of_nothing_else(deploy):
+    site = deploy(nodes=1).start()
+    file, home, link = site.invite("ops", role="admin"), site.file(), site.file()
+    link.symlink_to(file)
+    whole = file.read_bytes()
+    refused("enroll", link, "--home", home, "--url", "https://127.0.0.1:1")
+    assert file.read_bytes() == whole
+    assert ska_json("enroll", link, "--home", home)["changed"]
+    before, after = read(whole).vouching, invites.read(file).vouching
+    assert (after.voucher != before.voucher, len(after.signing)) == (True, 0)
+    assert file.stat().st_mode & 0o077 == 0
+    assert not ska_json("enroll", file, "--home", home)["changed"]
+    assert "already used" in refused("enroll", file, "--home", site.file())
+    ska_json("invite", "bob", "--as", home, "-o", bobs := site.file())
+
+    token = Path(site.server.token("gw", site.file(), uses=2).file)
+    bobs.write_bytes(bytes(mail(bobs.read_text())))
+    for kept, advised in ((token, False), (bobs, True)):
+        whole = kept.read_bytes()
+        done = ska("enroll", kept, "--home", site.file(), *["--name", "gw1"] * (kept == token))
+        assert (done.returncode, "Delete" in done.stdout) == (0, advised)
+        assert kept.read_bytes() == whole
+
+
+def test_an_invite_that_has_taken_a_used_ones_place_is_left_alone(texts, tmp_path):
+    (file := tmp_path / "invite").write_text(texts[1])
+    invites.erase_keys(file, read(texts[0]))
+    assert file.read_text() == texts[1]
