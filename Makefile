@@ -28,7 +28,7 @@ lint: .venv/all
 
 # Needs uv.
 lock:
-	uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 \
+	uv pip compile pyproject.toml --all-extras --universal --python-version 3.14 --upgrade \
 		--no-header --no-annotate --quiet -o requirements.lock
 
 $(BIN)/pip:
