@@ -2,13 +2,13 @@
 
 import os
 import sqlite3
-import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 
 from ska.common import files
+from ska.server.store.commits import Writer
 from ska.server.store.database import Cursor, Row, StoreUnavailable
 
 FOLDER = "store"
@@ -41,9 +41,9 @@ class Sqlite:
             "name": "TEXT",
             "serial": "INTEGER PRIMARY KEY AUTOINCREMENT",
         }
-        self._path = path
+        self._path, self._folder = path, path.parent
         self._idle: list[tuple[int, sqlite3.Connection]] = []
-        self._write_lock = threading.Lock()
+        self._commits = Writer(self._turn)
         with self._failures():
             self._writer_inode, self._writer = self._inode(), self._connect_writer()
 
@@ -82,8 +82,7 @@ class Sqlite:
 
     @contextmanager
     def writing(self) -> Iterator[Cursor]:
-        with self._turn() as writer, writer:
-            writer.execute("BEGIN IMMEDIATE")
+        with self._failures(), self._commits.transaction() as writer:
             yield _SqliteCursor(writer)
 
     def exclusive(self, tables: Sequence[str]) -> AbstractContextManager[Cursor]:
@@ -92,7 +91,7 @@ class Sqlite:
     def flush(self) -> None:
         deadline = time.monotonic() + files.LOCK_SECONDS
         while time.monotonic() < deadline:
-            with self._turn() as writer:
+            with self._failures(), self._commits.alone() as writer:
                 # SQLite's own wait for readers would hold up every writer too.
                 writer.execute("PRAGMA busy_timeout = 3")
                 try:
@@ -108,7 +107,7 @@ class Sqlite:
         )
 
     def check_ready(self) -> None:
-        files.probe(self._path.parent)
+        files.probe(self._folder)
 
     def close(self) -> None:
         while self._idle:
@@ -116,15 +115,10 @@ class Sqlite:
         self._writer.close()
 
     @contextmanager
-    def _turn(self) -> Iterator[sqlite3.Connection]:
+    def _turn(self, since: float) -> Iterator[sqlite3.Connection]:
         # SQLite's own writers sleep for whole milliseconds between tries. The wait for the other
         # threads counts, or a queue behind a stopped process would wait in turns.
-        deadline = time.monotonic() + files.LOCK_SECONDS
-        with (
-            self._write_lock,
-            files.Locked(self._path.parent, deadline - time.monotonic()),
-            self._failures(),
-        ):
+        with files.Locked(self._folder, since + files.LOCK_SECONDS - time.monotonic()):
             if (inode := self._inode()) != self._writer_inode:
                 old, self._writer, self._writer_inode = self._writer, self._connect_writer(), inode
                 old.close()
