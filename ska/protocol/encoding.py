@@ -1,8 +1,11 @@
 """The one encoding of the protocol: a list of byte strings, each behind its length."""
 
+import struct
 from collections.abc import Iterable
 
 from ska.errors import Malformed
+
+_LENGTH = struct.Struct(">I")
 
 
 def join(*fields: bytes) -> bytes:
@@ -11,15 +14,11 @@ def join(*fields: bytes) -> bytes:
 
 def split(data: bytes, count: int | None = None) -> list[bytes]:
     """Undo `join`. With `count`, any other number of fields is malformed."""
-    fields = []
-    start = 0
-    while start < len(data):
-        end = start + 4 + int.from_bytes(data[start : start + 4])
-        if end > len(data):
-            raise Malformed
-        fields.append(data[start + 4 : end])
-        start = end
-    if count is not None and len(fields) != count:
+    fields, end, size = [], 0, len(data)
+    while (start := end + 4) <= size:
+        end = start + _LENGTH.unpack_from(data, end)[0]
+        fields.append(data[start:end])
+    if end != size or count not in (None, len(fields)):
         raise Malformed
     return fields
 

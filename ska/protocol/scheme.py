@@ -154,6 +154,7 @@ class Terms(NamedTuple):
         return digest(labels.TERMS, self.encode())
 
     @classmethod
+    @lru_cache(64)  # Each step of a call reads them.
     def decode(cls, data: bytes) -> "Terms":
         deployment, device_id, name, encoded_scheme, cost, key_ids = split(data, 6)
         scheme = Scheme.decode(encoded_scheme)

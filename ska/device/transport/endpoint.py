@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from contextvars import ContextVar
-from functools import partial
+from functools import lru_cache, partial
 from os.path import dirname
 from typing import Any
 from weakref import WeakSet
@@ -23,7 +23,7 @@ from ska.device.transport.line import Line
 from ska.device.transport.proxies import proxy_for
 from ska.errors import ConfigError, StorageError
 from ska.protocol.envelope import PATH
-from ska.protocol.route import SYSTEM_CAS, Route
+from ska.protocol.route import MAX_URLS, SYSTEM_CAS, Route
 
 MAX_ANSWER_BYTES = 32 * 1024 * 1024
 # Past this, a new connection is likely to be quicker than TCP's own back-off.
@@ -147,16 +147,13 @@ class Endpoint:
             if event.endswith("request_headers.started") and facts["request"].method != b"CONNECT":
                 line.sending()
 
-        try:
-            url = Url.read(self.url)
-        except ConfigError as error:
-            raise Failed(error) from None
         timeout = {"connect": min(seconds, CONNECT_SECONDS), "read": seconds, "write": seconds}
         body = bytearray()
         try:
+            url, target = _read(self.url)
             request = httpx.Request(
                 method,
-                _target(url),
+                target,
                 headers={"Host": url.authority, "Content-Type": "application/octet-stream"},
                 content=content,
                 extensions={"timeout": timeout, "trace": trace},
@@ -206,7 +203,9 @@ class Endpoint:
         )
 
 
-def _target(url: Url) -> httpx.URL:
+@lru_cache(MAX_URLS)
+def _read(text: str) -> tuple[Url, httpx.URL]:
+    url = Url.read(text)
     # A certificate has no dot at the end of a name.
     host, port = url.address.host.rstrip("."), url.address.port
-    return httpx.URL(scheme=url.scheme, host=host, port=port, path=url.prefix + PATH)
+    return url, httpx.URL(scheme=url.scheme, host=host, port=port, path=url.prefix + PATH)

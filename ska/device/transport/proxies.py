@@ -1,6 +1,7 @@
 """The forward proxy that the environment names for a URL."""
 
 import ipaddress
+import os
 import re
 from contextlib import suppress
 from typing import NamedTuple
@@ -20,7 +21,10 @@ class Proxy(NamedTuple):
 
 
 def proxy_for(url: Url) -> Proxy | None:
-    named, variable = getproxies_environment(), f"{url.scheme.upper()}_PROXY"
+    variable = f"{url.scheme.upper()}_PROXY"
+    if variable not in os.environ and variable.lower() not in os.environ:
+        return None  # Python's own search decodes the whole environment, twice.
+    named = getproxies_environment()
     written = named.get(url.scheme, "").strip()
     if not written or any(_covers(each, url) for each in re.split(r"[,\s]+", named.get("no", ""))):
         return None

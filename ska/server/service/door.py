@@ -1,5 +1,6 @@
 """The envelope's side of the server: opening it, hearing its stamp, and sealing the answer."""
 
+import hmac
 import logging
 import os
 from contextlib import suppress
@@ -39,6 +40,7 @@ class Visit(NamedTuple):
 class Door:
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
+        self._latest: tuple[Stamp, bytes] | None = None
 
     def open(self, request: bytes) -> Visit:
         """Read no store."""
@@ -73,9 +75,11 @@ class Door:
 
     def hear(self, visit: Visit) -> MetaRow:
         """Halt if the stamp shows a decision that the store has lost."""
-        stamp = Stamp.read(self._directory.key(labels.STAMP_KEY), visit.letter.stamp)
         with self._directory.store.reading() as records:
             meta = records.decisions.meta()
+            if hmac.compare_digest(visit.letter.stamp, self._stamp(meta)):
+                return meta
+            stamp = Stamp.read(self._directory.key(labels.STAMP_KEY), visit.letter.stamp)
             if not (stamp and _is_news(records, meta, stamp)):
                 return meta
 
@@ -97,13 +101,17 @@ class Door:
         return self._directory.store.decide(halt)
 
     def seal(self, visit: Visit, meta: MetaRow, status: Status, answer: bytes = b"") -> bytes:
-        stamp = Stamp(meta.decision, meta.epoch, meta.dismissal).encode(
-            self._directory.key(labels.STAMP_KEY)
-        )
         # A witness keeps its stamp until the halt is over, in case the store goes back again.
-        stamp = visit.letter.stamp if meta.halted else stamp
+        stamp = visit.letter.stamp if meta.halted else self._stamp(meta)
         receipt = Receipt(status, max(int(1000 * self._directory.clock.now()), 0), stamp, answer)
         return envelope.create_answer(visit.holder.door_key, visit.request, receipt, os.urandom)
+
+    def _stamp(self, meta: MetaRow) -> bytes:
+        """Every answer carries it, and it changes only with a decision."""
+        stamp, latest = Stamp(meta.decision, meta.epoch, meta.dismissal), self._latest
+        if not latest or latest[0] != stamp:
+            latest = self._latest = stamp, stamp.encode(self._directory.key(labels.STAMP_KEY))
+        return latest[1]
 
 
 def _is_news(records: Records, meta: MetaRow, stamp: Stamp) -> bool:
