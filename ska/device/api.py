@@ -40,7 +40,7 @@ from ska.protocol.tree import Link, SessionKey
 if TYPE_CHECKING:
     from ska.device.calls import Caller
     from ska.device.claiming import Outcome
-    from ska.device.courier import Courier, Detour
+    from ska.device.courier import Detour
     from ska.device.status import Peer, Status
     from ska.protocol.claims import Claim
 
@@ -86,7 +86,6 @@ class Device:
         self._observer = observer
         self._timeout = timeout
         self._callers: dict[int, Caller] = {}
-        self._watchers: dict[int, Courier] = {}
         self._gave_up: dict[str, Moment] = {}
 
     @classmethod
@@ -283,13 +282,9 @@ class Device:
 
         It takes no lock and changes nothing, so it can run in a thread beside all else.
         """
-        from ska.device.courier import Courier
-
         with self._home.files() as files:
             state = files.state()
-        if os.getpid() not in self._watchers:
-            self._watchers[os.getpid()] = Courier(self._home, self._transport, watching=True)
-        if self._watchers[os.getpid()].watch(state):
+        if self._caller().watch(state):
             return True
         # The server tells news once, and a call that was cut short may hold it.
         with self._home.files() as files:
@@ -344,9 +339,8 @@ class Device:
 
     def close(self) -> None:
         """Drop the connections to the server, if any are open."""
-        for kept in (self._callers, self._watchers):
-            if connection := kept.pop(os.getpid(), None):
-                connection.close()
+        if caller := self._callers.pop(os.getpid(), None):
+            caller.close()
 
     def __enter__(self) -> Self:
         return self

@@ -30,7 +30,7 @@ RENEWING_REKEY = "rekey by hand"
 
 
 class Caller:
-    """Makes the calls of one home. Use it only inside `turn`."""
+    """Makes the calls of one home. Use it only inside `turn`, but for `watch`."""
 
     def __init__(self, home: Home, observer: Observer, transport: Transport | None) -> None:
         self.home = home
@@ -44,6 +44,9 @@ class Caller:
 
     def close(self) -> None:
         self._courier.close()
+
+    def watch(self, state: State) -> bool:
+        return self._courier.watch(state)
 
     @property
     def chain(self) -> Chain:

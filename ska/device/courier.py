@@ -1,6 +1,7 @@
 """Putting a message in its envelope, taking it to the server, and noting what comes back."""
 
 import os
+import threading
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -46,14 +47,18 @@ class Detour:
 
 
 class Courier:
-    """Without a `transport`, it follows the routes in the state that it is given."""
+    """Without a `transport`, it follows the routes in the state that it is given.
 
-    def __init__(self, home: Home, transport: Transport | None, *, watching: bool = False) -> None:
+    One thread may watch while another sends.
+    """
+
+    def __init__(self, home: Home, transport: Transport | None) -> None:
         self.detour: Detour | None = None
-        """While it is set, no other URL is tried."""
-        self._home, self._transport, self._watching = home, transport, watching
+        """While it is set, calls try no other URL."""
+        self._home, self._transport = home, transport
         self._network: Network | None = None
         self._made_for: object = None
+        self._lock = threading.Lock()
 
     def close(self) -> None:
         if way := self._transport or self._network:
@@ -72,7 +77,9 @@ class Courier:
         if self._transport:
             receipt = read(self._transport.exchange(request, patience))
         else:
-            receipt, taken = self._connect(state).deliver(request, patience, read)
+            watching = message == envelope.WATCH
+            network = self._connect(state, None if watching else self.detour)
+            receipt, taken = network.deliver(request, patience, read, watching=watching)
             # An earlier route goes only when the latest has brought an authentic answer.
             latest = state.routes[0]
             state = state._replace(routes=(latest,) if taken == latest else (latest, taken))
@@ -87,16 +94,18 @@ class Courier:
         receipt, _ = self.send(state, state.chain.mac_key, envelope.WATCH, _WATCH_PATIENCE)
         return receipt.status is not Status.QUIET
 
-    def _connect(self, state: State) -> "Network":
+    def _connect(self, state: State, detour: Detour | None) -> "Network":
         from ska.device.transport.network import Network  # Slow to import, and seldom needed.
 
-        routes = self.detour.routes(state.routes) if self.detour else state.routes
-        # A replacement that enrols in this home brings another certificate.
-        if not self._network or self._made_for != (routes, state.credential_check):
-            self.close()
-            self._network = Network(routes, self._home.credential, watching=self._watching)
-            self._made_for = routes, state.credential_check
-        return self._network
+        routes = detour.routes(state.routes) if detour else state.routes
+        with self._lock:
+            network = self._network
+            # A replacement that enrols in this home brings another certificate.
+            if not network or self._made_for != (routes, state.credential_check):
+                self.close()
+                network = self._network = Network(routes, self._home.credential)
+                self._made_for = routes, state.credential_check
+            return network
 
 
 def answer(receipt: Receipt) -> bytes:

@@ -5,13 +5,12 @@ import ssl
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from contextvars import ContextVar
 from functools import lru_cache, partial
 from os.path import dirname
 from typing import Any
-from weakref import WeakSet
 
 import httpcore
 import httpx
@@ -81,11 +80,16 @@ class _ProxiedPool(httpcore.ConnectionPool):
         return super().handle_request(request)
 
 
-class _Transport(httpx.HTTPTransport):
-    """httpx has no option for a dialler, without which a dead node could not be left early."""
+class _Connection(httpx.HTTPTransport):
+    """httpx has no option for a dialler, without which a dead node could not be left early.
+
+    It serves one request at a time, so that cutting one short harms no other.
+    """
 
     def __init__(self, pool: httpcore.ConnectionPool) -> None:
         self._pool = pool
+        self.stream: httpcore.NetworkStream | None = None
+        self.idle_since = 0.0
 
 
 class Endpoint:
@@ -96,18 +100,18 @@ class Endpoint:
         self.is_mutual = url.startswith("https:") and not route.proxy_ca
         self._credential = credential
         self._proxy = ""
-        self._http: _Transport | None = None
+        self._open: Callable[[], httpcore.ConnectionPool] | None = None
         self._at: dict[str, Endpoint] = {}
-        self._streams = WeakSet[httpcore.NetworkStream]()
+        self._idle: list[_Connection] = []
         self._lock = threading.Lock()
-        self._users, self._closing = 0, False
+        self._closing = False
 
     def close(self) -> None:
         """A socket that is in use is left to its thread, as its number could be given out again."""
         with self._lock:
             self._closing = True
-            if self._http and not self._users:
-                self._http.close()
+            while self._idle:
+                self._idle.pop().close()
         for each in list(self._at.values()):
             each.close()
 
@@ -159,8 +163,7 @@ class Endpoint:
                 extensions={"timeout": timeout, "trace": trace},
             )
             with self._using(url, line) as http, closing(http.handle_request(request)) as response:
-                with self._lock:
-                    self._streams.add(response.extensions["network_stream"])
+                http.stream = response.extensions["network_stream"]
                 end = time.monotonic() + 4 * seconds
                 for chunk in response.iter_raw():
                     body += chunk
@@ -173,32 +176,31 @@ class Endpoint:
         return response.status_code, bytes(body)
 
     @contextmanager
-    def _using(self, url: Url, line: Line) -> Iterator[_Transport]:
+    def _using(self, url: Url, line: Line) -> Iterator[_Connection]:
         with self._lock:
-            http = self._http = self._http or _Transport(self._open(url))
-            # The pool may use one of these again. Another thread could be closing them.
-            for stream in () if self._users else self._streams:
-                line.hold(stream)
-            self._users += 1
+            while self._idle and time.monotonic() - self._idle[0].idle_since > _KEEP_SECONDS:
+                self._idle.pop(0).close()
+            self._open = self._open or self._opener(url)
+            http = self._idle.pop() if self._idle else _Connection(self._open())
         token = _line.set(line)
         try:
             with closing(line):
+                if http.stream:
+                    line.hold(http.stream)
                 yield http
         finally:
             _line.reset(token)
             with self._lock:
-                self._users -= 1
-                if self._closing and not self._users:
-                    http.close()
+                http.idle_since = time.monotonic()
+                http.close() if self._closing else self._idle.append(http)
 
-    def _open(self, url: Url) -> httpcore.ConnectionPool:
+    def _opener(self, url: Url) -> Callable[[], httpcore.ConnectionPool]:
         proxy = proxy_for(url)
         self._proxy = proxy.name if proxy else ""
-        return (_ProxiedPool if proxy else httpcore.ConnectionPool)(
+        return partial(
+            _ProxiedPool if proxy else httpcore.ConnectionPool,
             tls_context(self.route, self._credential) if url.scheme == "https" else None,
             proxy.settings if proxy else None,
-            max_connections=None,
-            keepalive_expiry=_KEEP_SECONDS,
             network_backend=_Dialler("" if proxy else self.address or url.address.host),
         )
 

@@ -34,24 +34,36 @@ class _Overtaken(Exception):
 
 
 class _Overseer:
-    """Cuts one sending short, if its time is up or another node should have it."""
+    """Sends once, and cuts that short if its time is up or another node should have it."""
 
     def __init__(self, endpoint: Endpoint, *, connection_is_proof: bool) -> None:
-        self.rival: Endpoint | None = None
+        self._rival: Endpoint | None = None
         self.line = Line(lambda: self._alive.put(endpoint) if connection_is_proof else None)
         self._endpoint = endpoint
         self._connection_is_proof = connection_is_proof
         self._alive = SimpleQueue[Endpoint]()
         self._over = threading.Event()
 
-    def run(self, others: Sequence[Endpoint], seconds: float, end: float | None) -> None:
-        self.rival = self._find_rival(others, seconds - _SILENCE_SECONDS)
-        if self.rival or (end and not self._over.wait(end - time.monotonic())):
-            self.line.cut()
+    def post(
+        self, request: bytes, others: Sequence[Endpoint], seconds: float, end: float | None
+    ) -> bytes:
+        start(self._run, tuple(others), seconds, end)
+        try:
+            return self._endpoint.post(request, seconds, self.line)
+        except Failed:
+            if not self.line.is_cut:
+                raise
+            if self._rival:
+                raise _Overtaken(self._rival) from None
+            raise failures.of_silence(self._endpoint.url) from None
+        finally:
+            self._over.set()
+            self._alive.put(self._endpoint)
 
-    def stop(self) -> None:
-        self._over.set()
-        self._alive.put(self._endpoint)
+    def _run(self, others: Sequence[Endpoint], seconds: float, end: float | None) -> None:
+        self._rival = self._find_rival(others, seconds - _SILENCE_SECONDS)
+        if self._rival or (end and not self._over.wait(end - time.monotonic())):
+            self.line.cut()
 
     def _find_rival(self, others: Sequence[Endpoint], seconds: float) -> Endpoint | None:
         """Return a node that answers a probe while this one shows no life.
@@ -90,10 +102,12 @@ class _Overseer:
 
 
 class Network:
-    """`routes` are tried in order. `credential` is the file that came from the invite."""
+    """`routes` are tried in order. `credential` is the file that came from the invite.
 
-    def __init__(self, routes: Sequence[Route], credential: str, *, watching: bool = False) -> None:
-        self._watching = watching
+    A watch and the calls share it, so the sync that follows news finds a connection open.
+    """
+
+    def __init__(self, routes: Sequence[Route], credential: str) -> None:
         distinct: dict[object, Endpoint] = {}
         for route in routes:
             for url in route.urls:
@@ -101,34 +115,38 @@ class Network:
                 distinct.setdefault((url, trust), Endpoint(url, route, credential))
         self._listed = list(distinct.values())
         self._order, self._ordered_at = self._listed, time.monotonic()
-        self._sent = False
 
     def close(self) -> None:
         for each in self._listed:
             each.close()
 
     def deliver(
-        self, request: bytes, patience: float, read: Callable[[bytes], T]
+        self, request: bytes, patience: float, read: Callable[[bytes], T], *, watching: bool = False
     ) -> tuple[T, Route]:
         """Return the first answer that `read` finds authentic, and the route that it came by."""
         now, patience = time.monotonic(), max(patience, _LEAST_SECONDS)
         # A long wait may overrun, for a large request on a slow line.
         is_brief = patience <= CONNECT_SECONDS
         deadline, end = now + patience * (_TRYING if is_brief else 1), now + patience
+        longest = WATCH_SECONDS + 10 if watching else _ANSWER_SECONDS
         if now - self._ordered_at > _ORDER_SECONDS:
             # Or a process that lives long would never find that a new URL has come up.
             self._order, self._ordered_at = self._listed, now
-        self._sent, rounds = False, 0
+        sent, rounds = False, 0
         while True:
             failed: list[Failed] = []
             untried = list(self._order)
             while untried and not (failed and time.monotonic() >= deadline):
                 endpoint = untried.pop(0)
+                # A share of the time, or a node whose store hangs would hide the others.
+                share = (deadline - time.monotonic()) / (1 if watching else 1 + len(untried))
+                seconds = min(max(share, _TRYING * _LEAST_SECONDS), longest)
+                # The kernel of a stopped node still connects, and so does a proxy in front of it.
+                overseer = _Overseer(endpoint, connection_is_proof=endpoint.is_mutual or watching)
                 try:
-                    body = self._post(
-                        endpoint, untried, request, deadline, end if is_brief else None
+                    answer = read(
+                        overseer.post(request, untried, seconds, end if is_brief else None)
                     )
-                    answer = read(body)
                 except Failed as failure:
                     failed.append(failure)
                 except AuthenticationFailed:
@@ -139,40 +157,14 @@ class Network:
                 else:
                     self._order = [endpoint, *_without(endpoint, self._order)]
                     return answer, endpoint.route
+                sent |= overseer.line.has_sent
                 self._order = _without(endpoint, self._order) + [endpoint] * (not endpoint.address)
             rounds += 1
             best = max(failed, key=lambda failure: failure.rounds)
             pause = min(0.05 * 3 ** min(rounds - 1, 3), 1) * random.uniform(0.5, 1)  # noqa: S311
             if rounds >= best.rounds or time.monotonic() + pause >= deadline:
-                raise best.error if self._sent else NeverSent(str(best.error))
+                raise best.error if sent else NeverSent(str(best.error))
             time.sleep(pause)
-
-    def _post(
-        self,
-        endpoint: Endpoint,
-        others: list[Endpoint],
-        request: bytes,
-        deadline: float,
-        end: float | None,
-    ) -> bytes:
-        # A share of the time, or a node whose store hangs would hide the others.
-        share = (deadline - time.monotonic()) / (1 if self._watching else 1 + len(others))
-        longest = WATCH_SECONDS + 10 if self._watching else _ANSWER_SECONDS
-        seconds = min(max(share, _TRYING * _LEAST_SECONDS), longest)
-        # The kernel of a stopped node still connects, and so does a proxy in front of it.
-        overseer = _Overseer(endpoint, connection_is_proof=endpoint.is_mutual or self._watching)
-        start(overseer.run, tuple(others), seconds, end)
-        try:
-            return endpoint.post(request, seconds, overseer.line)
-        except Failed:
-            if not overseer.line.is_cut:
-                raise
-            if overseer.rival:
-                raise _Overtaken(overseer.rival) from None
-            raise failures.of_silence(endpoint.url) from None
-        finally:
-            overseer.stop()
-            self._sent |= overseer.line.has_sent
 
 
 def _without(endpoint: Endpoint, endpoints: list[Endpoint]) -> list[Endpoint]:
