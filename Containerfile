@@ -1,13 +1,7 @@
 # Two images, `--target server` and `--target agent`. See docs/guides/containers.md.
-ARG BASE=debian:12-slim
+ARG BASE=python:3.15-slim
 
-FROM $BASE AS python
-RUN apt-get update \
-    && apt-get install -y --no-install-recommends ca-certificates curl python3 \
-    && rm -rf /var/lib/apt/lists/*
-
-FROM python AS build
-RUN apt-get update && apt-get install -y --no-install-recommends python3-venv
+FROM $BASE AS build
 WORKDIR /source
 COPY pyproject.toml requirements.lock README.md ./
 COPY bench bench
@@ -16,7 +10,10 @@ COPY ska_kit ska_kit
 COPY ska ska
 RUN python3 -m venv /opt/ska && /opt/ska/bin/pip install -c requirements.lock '.[postgres]'
 
-FROM python AS runtime
+FROM $BASE AS runtime
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends ca-certificates curl \
+    && rm -rf /var/lib/apt/lists/*
 COPY --from=build /opt/ska /opt/ska
 # A new volume takes its owner and mode from the folder that it covers.
 RUN ln -s /opt/ska/bin/ska /usr/local/bin/ska \

@@ -8,7 +8,7 @@ if [[ ! -e /usr/sbin/policy-rc.d ]]; then
     trap 'rm /usr/sbin/policy-rc.d' EXIT
 fi
 DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=600 install -y --no-install-recommends \
-    wireguard-go wireguard-tools iproute2 iputils-ping systemd gcc libc6-dev libssl-dev python3-dev \
+    wireguard-go wireguard-tools iproute2 iputils-ping systemd gcc libc6-dev libssl-dev \
     faketime stunnel4 \
     strongswan-swanctl charon-systemd libcharon-extra-plugins libstrongswan-standard-plugins
 .venv/bin/pip install --quiet -c requirements.lock -e '.[dev-skip]'
@@ -22,8 +22,3 @@ if [[ ! -x $released/bin/ska ]]; then
     "$released/bin/pip" install --quiet -c "$source/requirements.lock" "$source"
     rm -r "$source"
 fi
-
-# TLS-PSK needs a newer Python than Debian's. The tests run this checkout's code with it.
-newer=${XDG_CACHE_HOME:-$HOME/.cache}/ska/python-3.13
-[[ -x $newer/bin/pip ]] || micromamba create --yes --quiet --prefix "$newer" --channel conda-forge python=3.13 pip
-"$newer/bin/pip" install --quiet -c requirements.lock '.[dev-skip]'

@@ -29,9 +29,9 @@ if [[ ! -f $debian/recipe || $(< "$debian/recipe") != "$recipe" ]]; then
     mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Codename: bookworm' | sed -n 1p)
     system=(systemd dbus kmod openssh-server)
     # Only downloaded, so that a package which the guide or the Containerfile forgets is missed.
-    offered=(ca-certificates curl iproute2 iputils-ping python3-venv wireguard-go wireguard-tools)
+    offered=(ca-certificates curl iproute2 iputils-ping wireguard-go wireguard-tools)
 
-    # base: the container's base image.
+    # base: the container's base image, with the Python that users have.
     eatmydata mmdebstrap --variant=minbase --aptopt='Acquire::Check-Valid-Until "false"' \
         --dpkgopt=force-unsafe-io --dpkgopt='path-exclude=/usr/share/locale/*' \
         --customize-hook="chroot \$1 apt-get install -y -qq --download-only --no-install-recommends ${system[*]} ${offered[*]}" \
@@ -40,6 +40,10 @@ if [[ ! -f $debian/recipe || $(< "$debian/recipe") != "$recipe" ]]; then
     (cd "$debian/packages" && apt-ftparchive packages . > Packages)
     echo 'deb [trusted=yes] file:/srv ./' > "$debian/base/etc/apt/sources.list"
     printf '[global]\nno-index = yes\nfind-links = /srv/wheels\n' > "$debian/base/etc/pip.conf"
+    micromamba create --yes --quiet --always-copy --channel conda-forge \
+        --prefix "$debian/base/opt/python" --relocate-prefix /opt/python python=3.15 pip
+    ln -s /opt/python/bin/python3 "$debian/base/usr/local/bin/python3"
+    inside base python3 -m compileall -q -j 0 /opt/python/lib/python3.15
 
     # machine: the same with an init system, sshd and a kernel's modules. This kernel needs no initrd.
     cp -a "$debian/base" "$debian/machine"
@@ -56,7 +60,7 @@ fi
 
 # The dependencies of the package with the extras that the image takes, and its build backend.
 wheels=$(mktemp -d)
-.venv/bin/pip wheel --quiet -c requirements.lock --find-links "$debian/packages/wheels" -w "$wheels" \
+"$debian/base/opt/python/bin/python3" -m pip wheel --quiet -c requirements.lock --find-links "$debian/packages/wheels" -w "$wheels" \
     '.[postgres]' hatchling
 rm -rf "$wheels"/quantum_ska-* "$debian/packages/wheels"
 chmod 755 "$wheels"

@@ -4,7 +4,6 @@ They have no name under /run/netns. Only a file descriptor, and the sockets and 
 inside, keep one alive, so the kernel removes it with its interfaces even after `kill -9`.
 """
 
-import ctypes
 import os
 import shutil
 import subprocess
@@ -16,7 +15,6 @@ from typing import Self
 
 from bench.errors import BenchError
 
-_CLONE_NEWNET = 0x40000000
 _CURRENT = "/proc/thread-self/ns/net"
 
 
@@ -24,21 +22,15 @@ class Unavailable(BenchError):
     """This system, or this user, cannot emulate a network."""
 
 
-def _libc(function: str, *arguments: int) -> None:
-    # os.unshare and os.setns arrive in Python 3.12.
-    if getattr(ctypes.CDLL(None, use_errno=True), function)(*arguments):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-
-
 @contextmanager
 def _returning() -> Iterator[None]:
     with open(_CURRENT, "rb") as origin:
         # Learn that the way back is open before leaving.
-        _libc("setns", origin.fileno(), _CLONE_NEWNET)
+        os.setns(origin, os.CLONE_NEWNET)
         try:
             yield
         finally:
-            _libc("setns", origin.fileno(), _CLONE_NEWNET)
+            os.setns(origin, os.CLONE_NEWNET)
 
 
 class Namespace:
@@ -54,7 +46,7 @@ class Namespace:
             raise Unavailable("network emulation needs Linux, for its network namespaces")
         try:
             with _returning():
-                _libc("unshare", _CLONE_NEWNET)
+                os.unshare(os.CLONE_NEWNET)
                 self._handle = open(_CURRENT, "rb")  # noqa: SIM115
         except OSError as error:
             raise Unavailable(
@@ -73,7 +65,7 @@ class Namespace:
     def entered(self) -> Iterator[None]:
         """Move the calling thread inside. Sockets, threads and processes it makes stay there."""
         with _returning():
-            _libc("setns", self._handle.fileno(), _CLONE_NEWNET)
+            os.setns(self._handle, os.CLONE_NEWNET)
             yield
 
     def run(self, program: str, *arguments: str) -> str:

@@ -167,5 +167,8 @@ def bind(wanted: Address, where: str) -> socket.socket:
 
 
 def free_port() -> int:
+    """It is left in TIME_WAIT, so for a minute the kernel gives it to no other who asks for any."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
+        with socket.create_connection(probe.getsockname()):
+            probe.accept()[0].close()
         return int(probe.getsockname()[1])

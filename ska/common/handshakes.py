@@ -2,14 +2,13 @@
 
 import socket
 import ssl
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from ska.errors import ConfigError, SkaError
+from ska.errors import SkaError
 
 SESSION_PSK_BYTES = 47
 """The length of `ska.tls`'s keys, whose ids travel in the clear. The agent's consumers get none."""
@@ -82,14 +81,6 @@ class Context(ssl.SSLContext):
         return tls  # type: ignore[no-any-return]
 
 
-def require_psk() -> None:
-    if sys.version_info < (3, 13):
-        raise ConfigError(
-            f"TLS-PSK needs Python 3.13 or later, and this is {sys.version.split()[0]}; "
-            "install SKA with a newer Python"
-        )
-
-
 def psk_server(find: Callable[[str], bytes]) -> Context:
     """`find` returns the key of an identity, or raises. With no certificate, only a PSK gets in."""
 
@@ -103,10 +94,10 @@ def psk_server(find: Callable[[str], bytes]) -> Context:
                 psk.error = error
         return psk.key if identity == psk.identity else b""
 
-    context: Any = _psk_context(ssl.PROTOCOL_TLS_SERVER)
+    context = _psk_context(ssl.PROTOCOL_TLS_SERVER)
     context.num_tickets = 0
     context.set_psk_server_callback(answer)
-    return context  # type: ignore[no-any-return]
+    return context
 
 
 def psk_client(take: Callable[[], tuple[str, bytes]]) -> Context:
@@ -121,14 +112,13 @@ def psk_client(take: Callable[[], tuple[str, bytes]]) -> Context:
                 psk.error = error
         return psk.identity, psk.key
 
-    context: Any = _psk_context(ssl.PROTOCOL_TLS_CLIENT)
+    context = _psk_context(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = False
     context.set_psk_client_callback(offer)
-    return context  # type: ignore[no-any-return]
+    return context
 
 
 def _psk_context(side: ssl._SSLMethod) -> Context:
-    require_psk()
     context = Context(side)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     # A resumed session would outlive a revocation.

@@ -1,4 +1,4 @@
-"""TLS-PSK, for consumers and for Python programs, on a Python that has it."""
+"""TLS-PSK, for consumers and for Python programs."""
 
 import json
 import os
@@ -13,27 +13,23 @@ import pytest
 from ska.agent.throwaway import AgentProcess
 from ska.common.addresses import free_port
 from tests.agent.support import client, home_of, metric, wait_for
-from tests.harness.commands import refused, ska_json
-from tests.harness.services import CACHE, ROOT
+from tests.harness.commands import ska_json
+from tests.harness.services import ROOT
 
-PYTHON = CACHE / "python-3.13/bin/python"
-NEWER = "env", f"PYTHONPATH={ROOT}", str(PYTHON)
 TLS_1_2 = "DHE-PSK-AES256-CBC-SHA384", "DHE-PSK-AES256-CBC-SHA", "DHE-PSK-AES256-GCM-SHA384"
 
 
 @pytest.fixture(scope="module")
 def cisco(site):
-    if not PYTHON.exists():
-        pytest.skip("Python 3.13 is absent; run .ci/setup.d/agent.sh")
-    with AgentProcess(home_of(site, "cisco"), command=(*NEWER, "-m", "ska", "agent")) as agent:
+    with AgentProcess(home_of(site, "cisco")) as agent:
         agent.router = add(agent, "router")
         yield agent
 
 
 def add(agent, name, *options):
     folder = agent.home / name
-    words = "consumer", name, "--psk", "-o", folder, "--home", agent.home, *options
-    subprocess.run([*NEWER, "-m", "ska", *words], check=True, capture_output=True)
+    made = ska_json("consumer", name, "--psk", "-o", folder, "--home", agent.home, *options)
+    assert made["credential"] == "psk"
     assert {path.stat().st_mode & 0o777 for path in folder.iterdir()} == {0o600}
     return [(folder / file).read_text().strip() for file in ("psk.identity", "psk.hex")]
 
@@ -97,7 +93,7 @@ def test_skip_qkd_gets_in_by_its_psk_alone(cisco, site):
         "print(len(skip.request_key('bob')['key']))"
     )
     foreign = (site.bob.bundle / name for name in ("ca.pem", "cert.pem", "key.pem"))
-    argv = [PYTHON, "-c", code, f"localhost:{cisco.port}", *cisco.router, *foreign]
+    argv = [sys.executable, "-c", code, f"localhost:{cisco.port}", *cisco.router, *foreign]
     done = subprocess.run(argv, capture_output=True, text=True)
     assert done.stdout == "64\n", done.stderr
 
@@ -112,22 +108,15 @@ def test_an_opening_that_comes_in_pieces_or_never_ends_harms_nothing(cisco):
         wait_for(lambda: "the client hung up" in cisco.log.read_text())
 
 
-def test_an_older_python_is_named(site, tmp_path):
-    words = "consumer", "old", "--psk", "-o", tmp_path / "out", "--home", site.homes["carol"]
-    if sys.version_info < (3, 13):
-        assert "needs Python 3.13" in refused(*words)
-    else:
-        assert ska_json(*words)["credential"] == "psk"
-
-
-@pytest.mark.usefixtures("cisco")
 def test_the_guide_for_python_programs_works(site):
     guide, port = (ROOT / "docs/guides/tls.md").read_text(), str(free_port())
     server, caller = re.findall(r"```python\n(.*?)```", guide.replace("7443", port), re.S)
 
     def start(code, name):
         env = os.environ | {"SKA_HOME": str(site.homes[name])}
-        return subprocess.Popen([*NEWER, "-c", code], env=env, stdout=subprocess.PIPE, text=True)
+        return subprocess.Popen(
+            [sys.executable, "-c", code], env=env, stdout=subprocess.PIPE, text=True
+        )
 
     with start(server, "bob") as serving:
         try:
@@ -136,11 +125,3 @@ def test_the_guide_for_python_programs_works(site):
             assert start(caller, "alice").communicate()[0] == "hello, alice\n"
         finally:
             serving.kill()
-
-
-@pytest.mark.usefixtures("cisco")
-def test_a_connection_that_does_not_use_the_key_is_refused(site):
-    homes = (site.homes[name] for name in ("alice", "bob", "carol"))
-    script = Path(__file__).with_name("psk_cases.py")
-    done = subprocess.run([*NEWER, script, *homes], capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (0, "done\n"), done.stderr

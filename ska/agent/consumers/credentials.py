@@ -56,8 +56,6 @@ class Consumers:
         self, name: str, directory: str, *, psk: bool = False, peers: Sequence[str] = ()
     ) -> Consumer:
         """Write the consumer's files into `directory`, all or none."""
-        if psk:
-            handshakes.require_psk()
         peers = sorted(set(map(names.normalise, peers)))
         if self._device_name in peers:
             raise InputError(f"{self._device_name} is this device; name the other end as the peer")

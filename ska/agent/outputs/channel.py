@@ -11,7 +11,6 @@ from ska.agent.outputs.refresh import DATAGRAM_BYTES, HEADER_BYTES
 from ska.errors import ConfigError
 
 _READS_PER_TURN = 64
-_IP_PKTINFO = 8  # Linux's, which Python 3.11 does not name.
 
 
 class Way(NamedTuple):
@@ -36,7 +35,7 @@ class Channel:
             sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
             sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_RECVPKTINFO, 1)
         else:
-            sock.setsockopt(socket.IPPROTO_IP, _IP_PKTINFO, 1)
+            sock.setsockopt(socket.IPPROTO_IP, socket.IP_PKTINFO, 1)
         try:
             sock.bind(("", port))
         except OSError as error:

@@ -1,8 +1,7 @@
-"""Run by test_psk.py on Python 3.13, with the homes of alice, bob and carol."""
+"""`ska.tls`: a connection is served only if it uses a fresh key of the right pair."""
 
 import asyncio
 import ssl
-import sys
 
 from ska import Device, tls
 from ska.common.handshakes import psk_client, psk_of
@@ -36,8 +35,8 @@ async def with_asyncio(client_context, server_context):
         return await asyncio.gather(*(ask(server.sockets[0].getsockname()) for _ in range(5)))
 
 
-def main():
-    alice, bob, carol = map(Device.open, sys.argv[1:])
+def test_a_connection_that_does_not_use_the_key_is_refused(site):
+    alice, bob, carol = (Device.open(site.homes[name]) for name in ("alice", "bob", "carol"))
     calling, serving = tls.client_context(alice, "bob"), tls.server_context(bob, ["Alice"])
     first, second = shake(calling, serving), shake(calling, serving)
     assert tls.client_name(first) == tls.client_name(second) == "alice"
@@ -63,8 +62,3 @@ def main():
     assert isinstance(shake(keyless, certified), ssl.SSLObject)
     assert isinstance(shake(keyless, serving), ssl.SSLError)
     assert isinstance(shake(calling, certified), ssl.SSLCertVerificationError)
-    print("done")
-
-
-if __name__ == "__main__":
-    main()
