@@ -107,7 +107,7 @@ def _fingerprints(keys: Bytes) -> Words:
     size = keys.shape[1]
     words = np.pad(keys, ((0, 0), (0, -size % 8))).view(np.uint64)
     salts = mix(np.arange(words.shape[1], dtype=np.uint64) + np.uint64(size << 32))
-    sums: Words = mix(words ^ salts).sum(axis=1)
+    sums: Words = mix(words ^ salts).sum(axis=1, dtype=np.uint64)
     return sums
 
 
