@@ -26,6 +26,8 @@ _TRYING = 0.9
 # A node has this long before the others are probed, and as long again once one of them answers.
 _SILENCE_SECONDS = 0.2
 _ORDER_SECONDS = 300
+# An agent spreads out its own tries. A fleet that hurried would swamp a server that is starting.
+_WATCH_ROUNDS = 2
 
 
 class _Overtaken(Exception):
@@ -162,7 +164,8 @@ class Network:
             rounds += 1
             best = max(failed, key=lambda failure: failure.rounds)
             pause = min(0.05 * 3 ** min(rounds - 1, 3), 1) * random.uniform(0.5, 1)  # noqa: S311
-            if rounds >= best.rounds or time.monotonic() + pause >= deadline:
+            most = min(best.rounds, _WATCH_ROUNDS) if watching else best.rounds
+            if rounds >= most or time.monotonic() + pause >= deadline:
                 raise best.error if sent else NeverSent(str(best.error))
             time.sleep(pause)
 
