@@ -69,6 +69,20 @@ def creating(path: StrPath) -> Iterator[BufferedWriter]:
         raise failure("write", path, error) from None
 
 
+def replace(path: StrPath, data: bytes, draft: str) -> None:
+    """For a file with one writer. `draft` is a fixed path beside it, which a rerun takes over."""
+    folder, name = os.path.split(os.path.abspath(path))
+    try:
+        fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            _replace(name, data, draft, fd)
+            os.fsync(fd)
+        finally:
+            os.close(fd)
+    except OSError as error:
+        raise failure("write", path, error) from None
+
+
 def _check_absent(path: StrPath) -> None:
     if os.path.lexists(path):
         raise StorageError(f"{path} already exists; move it away or choose another name")
@@ -139,10 +153,16 @@ class Locked:
     def names(self) -> list[str]:
         return os.listdir(self.path)
 
-    def read(self, name: str) -> bytes | None:
+    def read(self, name: str, most: int | None = None) -> bytes | None:
         try:
-            with open(os.open(name, os.O_RDONLY, dir_fd=self._fd), "rb", buffering=0) as file:
-                return file.read()
+            fd = os.open(name, os.O_RDONLY, dir_fd=self._fd)
+            try:
+                if most is not None:
+                    return os.read(fd, most)
+                with open(fd, "rb", buffering=0, closefd=False) as file:
+                    return file.read()
+            finally:
+                os.close(fd)
         except FileNotFoundError:
             return None
         except OSError as error:
@@ -153,19 +173,32 @@ class Locked:
         try:
             for name, data in files.items():
                 # One name for all drafts: what a crash leaves is gone with the next write.
-                _write(DRAFT, data, self._fd)
-                os.replace(DRAFT, name, src_dir_fd=self._fd, dst_dir_fd=self._fd)
+                _replace(name, data, DRAFT, self._fd)
             os.fsync(self._fd)
         except OSError as error:
             raise failure("write to", self.path, error) from None
 
+    def take(self, name: str, source: "Locked") -> None:
+        """Move a file here from another directory."""
+        try:
+            os.replace(name, name, src_dir_fd=source._fd, dst_dir_fd=self._fd)
+        except OSError as error:
+            raise failure("write to", self.path, error) from None
+        self.sync()
+        source.sync()
+
     def remove(self, *names: str) -> None:
         try:
-            for name in names:
+            # A draft that a crash left may be a copy of one of them.
+            for name in (*names, *filter(self.has, [DRAFT])):
                 os.unlink(name, dir_fd=self._fd)
             os.fsync(self._fd)
         except OSError as error:
             raise failure("write to", self.path, error) from None
+
+    def sync(self) -> None:
+        """Put the directory's names on disk, with no draft among them."""
+        self.remove()
 
 
 def _lock(fd: int, path: StrPath, patience: float) -> None:
@@ -182,9 +215,11 @@ def _lock(fd: int, path: StrPath, patience: float) -> None:
         time.sleep(min(waited / 8, 0.005))
 
 
-def _write(path: StrPath, data: bytes, directory: int) -> None:
-    flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_TRUNC
-    fd = os.open(path, flags, 0o600, dir_fd=directory)
+def _replace(name: str, data: bytes, draft: str, directory: int) -> None:
+    # A draft that is already there may have another owner or mode.
+    with suppress(FileNotFoundError):
+        os.unlink(draft, dir_fd=directory)
+    fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=directory)
     try:
         # One `sudo ska ...` must not lock the directory's owner out.
         if os.geteuid() == 0 and (owner := os.fstat(directory)).st_uid:
@@ -192,9 +227,10 @@ def _write(path: StrPath, data: bytes, directory: int) -> None:
         while data:
             data = data[os.write(fd, data) :]
         os.fsync(fd)
+        os.replace(draft, name, src_dir_fd=directory, dst_dir_fd=directory)
     except OSError:
         with suppress(OSError):
-            os.unlink(path, dir_fd=directory)
+            os.unlink(draft, dir_fd=directory)
         raise
     finally:
         os.close(fd)

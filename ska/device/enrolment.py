@@ -133,7 +133,7 @@ def _replace(invitation: Invite, name: str, home: Home, way: Way) -> bool:
                 kept = Links(in_use=held.in_use, verdict=gone)
             changes = links_change(peer, kept) | changes
         old.replace({CREDENTIAL: invitation.credential.reveal()})
-        old.save(changes)
+        old.save_from(new, changes)
     shutil.rmtree(following.path)
     return True
 

@@ -20,6 +20,7 @@ from ska.agent.throwaway import AGENT, AgentProcess
 from ska.common import files
 from ska.common.addresses import free_port
 from tests.agent.support import DAMAGE, client, context, home_of, wait_for
+from tests.core.support import document
 from tests.harness.commands import SKA, refused, ska, ska_json
 
 ENC = "/api/v1/keys/bob/enc_keys"
@@ -140,7 +141,7 @@ def test_health_names_each_damaged_file_of_the_home_until_it_is_put_back(site):
             # A call that is under way would save over the damage.
             with files.Locked(agent.home), files.Locked(agent.home / "state"):
                 whole = path.read_bytes()
-                path.write_bytes(DAMAGE["altered"](whole))
+                path.write_bytes(whole.replace(text := document(path), DAMAGE["altered"](text)))
             assert f"{path.name} is damaged" in problems(http)
             path.write_bytes(whole)
             assert not problems(http)
@@ -160,7 +161,9 @@ def test_health_is_503_while_the_disk_is_full(site):
         with pytest.raises(OSError, match="No space"):
             filler.write_bytes(bytes(3 << 20))
         assert "No space left on device" in problems(http)
-        answer = http.get(ENC)
+        # A key on a live link needs no more space, and a new link does.
+        assert http.get(ENC).status_code == 200
+        answer = http.get("/api/v1/keys/alice/enc_keys")
         assert (answer.status_code, "No space left" in answer.text) == (503, True)
         filler.unlink()
         assert not problems(http)

@@ -6,6 +6,7 @@ import os
 import signal
 from pathlib import Path
 
+from ska.device.home import slots
 from ska.device.home.folder import Home, state_change
 from ska.protocol import envelope, labels
 from ska.protocol.envelope import Letter, Pass
@@ -31,7 +32,7 @@ def killed(step, action):
         return wrapper
 
     def doomed():
-        for name in ("write", "fsync", "replace", "unlink"):
+        for name in ("write", "pwrite", "fsync", "fdatasync", "replace", "unlink"):
             setattr(os, name, fatal(getattr(os, name)))
         action()
 
@@ -43,6 +44,12 @@ def killed(step, action):
 
 def contents(directory):
     return {path: path.read_bytes() for path in Path(directory).rglob("*") if path.is_file()}
+
+
+def document(path):
+    """The JSON text in a file of a home. That of links lacks the nodes in their tip."""
+    raw = Path(path).read_bytes()
+    return found.body if (found := slots.newest(raw)) else raw
 
 
 def flipped(data, position):

@@ -8,7 +8,9 @@ from functools import partial
 import pytest
 
 from ska.errors import KeyUnavailable, Refused, SkaError
+from ska.protocol.tree import NODE_BYTES
 from tests.core.support import state_of
+from tests.core.thief import haul, yields
 from tests.fleet.support import DAY, copy
 from tests.harness import agree
 
@@ -17,7 +19,7 @@ class Killed(BaseException):
     pass
 
 
-def cut_short(step, action):
+def cut_short(step, action, acts=("fdatasync", "replace", "unlink", "mkdir", "rmdir")):
     """Stop `action` at its `step`-th act on disk, and let nothing that it runs later act either.
 
     That leaves what `kill -9` would, and needs no server in another process.
@@ -31,7 +33,7 @@ def cut_short(step, action):
         return function(*args, **kwargs)
 
     with pytest.MonkeyPatch.context() as patch, suppress(Killed):
-        for name in ("replace", "unlink", "mkdir", "rmdir"):
+        for name in acts:
             patch.setattr(os, name, partial(fatal, getattr(os, name)))
         action()
     return bool(dead)
@@ -132,10 +134,15 @@ def test_p9_a_crash_in_an_enrolment_by_token_takes_one_use(site, each_step):
         assert [each.status for each in site.server.devices(prefix=name)] == ["active"]
 
 
-def test_p9_a_crash_in_a_replacement_in_the_same_home_is_finished_by_a_rerun(site, each_step):
+def test_p6_p9_a_crash_in_a_replacement_in_the_same_home_is_finished_by_a_rerun(site, each_step):
     for crash, alice, bob in each_step:
         old, invite = state_of(alice.home), site.invite(alice.name, replace=True)
         crash(partial(site.use, invite, alice.home))
+        site.wire.down = True
+        key = site.open(alice.home).session()
+        site.wire.down = False
+        roots = {blob[4:] for blob in haul(alice.home) if len(blob) == NODE_BYTES}
+        assert not yields(roots, key)
         new = site.use(invite, alice.home)
         assert new.status().fingerprint != old.fingerprint
         assert [peer.name for peer in new.peers()] == [bob.name]

@@ -65,11 +65,11 @@ def test_p2_a_key_is_on_disk_before_it_is_released(live, monkeypatch):
     alice, bob = live.enrol("sync-a"), live.enrol("sync-b")
     agree(alice, bob)
     acts = []
-    for name in ("fsync", "replace"):
+    for name in ("pwrite", "fdatasync", "fsync"):
         real = getattr(os, name)
-        monkeypatch.setattr(os, name, lambda *a, f=real, **k: (acts.append(f.__name__), f(*a, **k)))
+        monkeypatch.setattr(os, name, lambda *a, f=real: (acts.append(f.__name__), f(*a))[1])
     bob.collect_many(alice.name, [key.id for key in alice.sessions(bob.name, 100)])
-    assert acts == ["fsync", "replace", "fsync"] * 2
+    assert acts == ["pwrite", "fdatasync"] * 2
 
 
 def test_p2_sixteen_processes_on_one_home_never_share_a_key(live):
@@ -113,6 +113,7 @@ def test_p2_a_disk_that_takes_no_more_releases_no_key_and_loses_none(live):
     process = fork(starved)
     process.join()
     assert process.exitcode == 0
+    assert alice.status().problems == bob.status().problems == []
     assert (contents(alice.home), contents(bob.home)) == before
     assert bob.collect(alice.name, waiting.id).reveal() == waiting.reveal()
 

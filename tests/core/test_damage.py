@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from ska.errors import KeyUnavailable, StorageError
-from tests.core.support import flipped
+from tests.core.support import document, flipped
 from tests.harness import agree
 from tests.harness.commands import refused, ska, ska_json
 
@@ -23,19 +23,26 @@ def problems(site, home):
         return [str(error)]
 
 
-def test_a_changed_character_in_any_file_is_named(site, pair):
+def test_a_changed_character_in_any_file_is_named_or_mended(site, pair):
     alice, bob = pair
     agree(alice, bob)
     agree(bob, alice)
     paths = list(file_of(alice, "").iterdir())
     assert len(paths) >= 5
     for path in paths:
-        whole = path.read_bytes()
-        places = [*range(64), *range(64, len(whole), 29), -1]
+        whole, text = path.read_bytes(), document(path)
+        start = whole.index(text)
+        places = [*range(start, start + 64), *range(start + 64, start + len(text), 29)]
         for changed in [*(flipped(whole, at) for at in places), whole[:-1], b"", b"{}", b"[]"]:
             path.write_bytes(changed)
             [problem] = problems(site, alice.home)
             assert f"{path} is damaged; " in problem
+        # The rest of a file with slots is zeros, and two heads that are the same.
+        for at in {*range(0, 512, 17), *range(0, len(whole), 1021)}:
+            if at not in range(start, start + len(text)) and text != whole:
+                path.write_bytes(flipped(whole, at))
+                assert problems(site, alice.home) == []
+                assert path.read_bytes() == whole
         path.write_bytes(whole)
     assert problems(site, alice.home) == []
     agree(alice, bob)

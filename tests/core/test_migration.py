@@ -14,7 +14,7 @@ from ska import Device
 from ska.errors import KeyUnavailable, StorageError
 from ska.server import Server
 from ska.server.service.answers import Service
-from tests.core.support import contents, flipped, killed
+from tests.core.support import contents, document, flipped, killed
 from tests.harness import Clock
 from tests.harness.deployment import Wire
 
@@ -62,7 +62,7 @@ def test_kill_at_any_point_of_a_migration_loses_nothing(tmp_path, journal):
         assert (status.problems, status.calls) == ([], before["chain"][0])
         assert status.pending_call == before["pending"]["operation"]
         for path, whole in contents(home).items():
-            path.write_bytes(flipped(whole, len(whole) // 2))
+            path.write_bytes(flipped(whole, whole.index(document(path)) + 200))
             [problem] = problems(home)
             assert f"{path.name} is damaged" in problem
             path.write_bytes(whole)

@@ -37,7 +37,7 @@ from ska.protocol.messages import Header, Kind
 from ska.protocol.observer import NOBODY
 from ska.protocol.scheme import Cost, Scheme, Terms
 from ska.server import config
-from tests.core.support import ask, state_of
+from tests.core.support import ask, document, state_of
 from tests.harness import Deployment, agree
 
 with_fixtures = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -247,7 +247,7 @@ def test_nonsense_under_a_right_checksum_is_read_or_named(pair, name, member, va
     home = Home(pair[0].home)
     path = Path(home.state, name)
     original = path.read_bytes()
-    data = json.loads(original)
+    data = json.loads(document(path))
     del data["check"]
     data[sorted(data)[member % len(data)]] = value
     path.write_bytes(FORMAT.encode(name, data))

@@ -68,14 +68,14 @@ def test_a_stopped_write_is_waited_for_no_longer_than_the_timeout(live):
     agree(alice, bob)
 
     def issue():
-        sync = os.fsync
+        sync = os.fdatasync
 
         def stopping(fd):
-            os.fsync = sync
+            os.fdatasync = sync
             stop()
             sync(fd)
 
-        os.fsync = stopping
+        os.fdatasync = stopping
         alice.session(bob.name)
 
     with stopped(issue):

@@ -3,6 +3,7 @@
 import base64
 import re
 from contextlib import suppress
+from pathlib import Path
 
 from ska.errors import KeyUnavailable
 from ska.protocol import keyid, tree
@@ -11,11 +12,15 @@ from tests.core.support import contents
 
 
 def haul(directory):
-    """Every file, and everything in one that is base64."""
+    """Every file, everything in one that is base64, and the tips."""
     blobs = list(contents(directory).values())
     for blob in blobs[:]:
         for text in re.findall(rb'"([A-Za-z0-9+/]{40,}=*)"', blob):
             blobs.append(base64.b64decode(text))
+    # Where the heads of a file of links hold nodes, whether or not those heads are whole.
+    for path in Path(directory).rglob("*"):
+        if path.suffix == ".links" or path.name == ".draft":
+            blobs += (path.read_bytes()[at:][: 12 * tree.NODE_BYTES] for at in (45, 4096 + 45))
     return blobs
 
 

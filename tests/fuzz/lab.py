@@ -54,6 +54,7 @@ class Lab(ExitStack):
         self.patch(socket.socket, "connect", _escape)
         self.patch(socket, "getaddrinfo", _escape)
         self.patch(os, "fsync", lambda _: None)
+        self.patch(os, "fdatasync", lambda _: None)
         self.patch(os, "replace", _confined(os.replace))
 
     def patch(self, owner, name, value):

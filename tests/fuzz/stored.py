@@ -14,8 +14,10 @@ from ska.common.operator import authority_file
 from ska.common.operator.authority import describe
 from ska.common.pki import CertificateAuthority
 from ska.common.settings import load
+from ska.device.home import slots
 from ska.device.home.folder import DEVICE, Home
 from ska.device.home.migrations import FORMAT
+from ska.device.home.values import to_json
 from ska.protocol import labels, shares
 from ska.protocol.crypto import kem
 from ska.protocol.crypto.secret import Secret
@@ -225,7 +227,7 @@ def _checked(name, data):
 
 
 def _unchecked(file):
-    return b"{" + file[documents._BODY_AT :]
+    return b"{" + (found.body if (found := slots.newest(file)) else file)[documents._BODY_AT :]
 
 
 def authority(lab):
@@ -258,6 +260,8 @@ def homes(lab):
     key_id = bob.session("alice").id
     home = Home(alice.home)
     settled, store = Snapshot(home.state), StoreSnapshot(lab.site)
+    with home.files() as files:
+        links = to_json(files.links("bob"))
 
     def read(name, data):
         lab.answer = lab.serve
@@ -279,11 +283,12 @@ def homes(lab):
 
     names = DEVICE, "bob.links", "bob.pin"
     seeds = {name: _unchecked(settled.files[name]) for name in names}
-    seeds["journal"] = _unchecked(
-        FORMAT.encode("journal", {"bob.links": json.loads(seeds["bob.links"])})
-    )
+    seeds["bob.links"] = _unchecked(FORMAT.encode("bob.links", links))
+    unfinished = json.loads(seeds[DEVICE]) | {"changes": {"bob.links": links}}
     pending = {name: acts[name].heard[name] for name in ("offer", "fetch", "rekey", "sync")}
-    return {name: Case(partial(read, name), [seed]) for name, seed in seeds.items()} | {
+    cases = {name: Case(partial(read, name), [seed]) for name, seed in seeds.items()}
+    cases["changes"] = Case(partial(read, DEVICE), [json.dumps(unfinished).encode()])
+    return cases | {
         f"pending {name}": Case(partial(resume, heard), [_unchecked(heard.home.files[DEVICE])])
         for name, heard in pending.items()
     }

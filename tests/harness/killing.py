@@ -12,7 +12,7 @@ _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [__name__, "ska.cli.server", "ska.cli.device", "ska.common.pki", "psycopg", "httpx", "httpcore"]
 )
-_STEPS = {"fsync", "mkdir", "rename", "replace", "rmdir", "unlink", "execute"}
+_STEPS = {"fsync", "fdatasync", "mkdir", "rename", "replace", "rmdir", "unlink", "execute"}
 _STEPS |= {"Cursor.execute", "Connection.commit"}  # PostgreSQL's client is in Python.
 
 

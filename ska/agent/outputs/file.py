@@ -13,7 +13,7 @@ from ska.agent.links import uptime
 from ska.agent.outputs.output import ONLY, Key, Output, Slot, Survey
 from ska.agent.outputs.settings import File
 from ska.common import files
-from ska.errors import ConfigError
+from ska.errors import ConfigError, StorageError
 from ska.protocol.crypto.secret import KEY_BYTES, Secret
 
 COMMAND_SECONDS = 10
@@ -47,27 +47,18 @@ class FileOutput(Output[File]):
 
     def install(self, keys: Mapping[bytes, Key]) -> None:
         key, path = keys[ONLY], self.settings.path
-        # A fixed name, so that what `kill -9` leaves is taken over.
-        draft = self._beside("ska")
         try:
-            with suppress(FileExistsError):
-                os.close(os.open(self._beside(_MARK), os.O_CREAT | os.O_EXCL, 0o600))
-            with suppress(FileNotFoundError):
-                os.unlink(draft)
-            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-                file.write(_text(key))
-                file.flush()
-                os.fsync(file.fileno())
-            files.give_to_owner(draft)
-            os.replace(draft, path)
-        except OSError as error:
-            # No file is closed too, and the old key is not.
-            for unwanted in (draft,) if key.id else (draft, path):
+            if not os.path.lexists(mark := self._beside(_MARK)):
+                files.create(mark, b"")
+            files.replace(path, _text(key), self._beside("ska"))
+        except StorageError:
+            if not key.id:
+                # No file is closed too, and the old key is not.
                 with suppress(OSError):
-                    os.unlink(unwanted)
-            if not key.id and key != self._key:
-                self._tell(key)
-            raise files.failure("write", path, error) from None
+                    os.unlink(path)
+                if key != self._key:
+                    self._tell(key)
+            raise
         self._tell(key)
 
     def close(self) -> None:

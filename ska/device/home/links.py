@@ -18,7 +18,7 @@ ENDING = (*GONE, Reason.DENIED)
 _DAY = 86_400
 
 
-def _check_nodes(nodes: Secret) -> Secret:
+def check_nodes(nodes: Secret) -> Secret:
     if len(nodes) % NODE_BYTES or max(nodes.reveal()[3::NODE_BYTES], default=0) > HEIGHT:
         raise Malformed
     return nodes
@@ -37,7 +37,7 @@ class Held(NamedTuple):
     id: LinkId
     created: int
     expires: int
-    nodes: Annotated[Secret, _check_nodes]
+    nodes: Annotated[Secret, check_nodes]
     prekey: int
     fetched: bool
     """Whether the collector is known to have it."""
