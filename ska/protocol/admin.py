@@ -98,6 +98,10 @@ class RevokeToken(NamedTuple):
     """Its id, or its prefix."""
 
 
+CONFIRMED_AT_ONCE = 400
+"""With no names, this many at most, as calls wait meanwhile. The operator then asks again."""
+
+
 class Confirm(NamedTuple):
     names: tuple[str, ...] | None
 

@@ -16,6 +16,7 @@ from ska.errors import InputError, SkaError, StorageError
 from ska.server import config, directory, keystone
 from ska.server.admin import backup_file
 from ska.server.admin.backup_file import Reader, Summary
+from ska.server.admin.differences import Differences
 from ska.server.admin.facade import Server
 from ska.server.admin.keys import NewKeys
 from ska.server.admin.merging import Merge
@@ -196,7 +197,9 @@ class _Job:
 
     def _merge(self, db: Database, damaged: Path | None = None) -> Restored:
         header, now = self._source.header, self._now
-        with Store(db, self._row_key, self._vault).exclusive() as records:
+        store = Store(db, self._row_key, self._vault)
+        found = None if damaged else self._compare(store)
+        with store.exclusive() as records:
             if damaged:
                 salvage.copy(damaged, records.session, trusted=self._trusted)
             self._claim(records)
@@ -205,7 +208,7 @@ class _Job:
             own = StorageKeyRow(header.generation, header.handle, header.protected, now)
             records.storage_keys.rows.add(own)
             self._keys.install(records, now)
-            merge = Merge(records, self._source, now)
+            merge = Merge(records, found or self._differences(records), now)
             merge.run()
             counts = records.devices.counts()
             restored = Restored(
@@ -227,6 +230,16 @@ class _Job:
             self.may_have_committed = True
         db.flush()
         return restored
+
+    def _compare(self, store: Store) -> Differences | None:
+        """Read ahead, unless the store can serve no call anyway."""
+        if not all(map(store.database.columns, schema.TABLES)):
+            return None
+        with store.reading() as records:
+            return self._differences(records).read() if records.decisions.sound_meta() else None
+
+    def _differences(self, records: Records) -> Differences:
+        return Differences(records, self._source, self._settings.max_audit_rows)
 
     def _claim(self, records: Records) -> None:
         """The epoch does not grow: a device may yet show a decision that the backup lacks too."""

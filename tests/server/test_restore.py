@@ -13,9 +13,11 @@ from ska.errors import (
     SkaError,
     StorageError,
 )
+from ska.protocol import admin
 from ska.protocol.crypto.secret import Secret
 from ska.server import Server, restore, rotation
 from ska.server.admin import backup_file, merging
+from ska.server.admin.differences import Differences
 from ska.server.store import tables
 from ska.server.store.devices import SET_ASIDE
 from tests.fleet.support import back_up
@@ -186,6 +188,82 @@ def test_failed_restore_changes_nothing(site, monkeypatch):
         bring_back(site, file)
     assert site.dump() == before
     alice.rekey()
+
+
+def test_what_happens_while_a_restore_reads_is_served_and_kept(site, monkeypatch):
+    damaged, rekeyed, revoked = map(site.enrol, ("damaged", "rekeyed", "revoked"))
+    file, read, late = back_up(site), Differences.read, []
+    site.execute("UPDATE devices SET secrets = ? WHERE name = 'damaged'", bytes(99))
+
+    def read_and_go_on(differences):
+        read(differences)
+        rekeyed.rekey()
+        late.extend([site.enrol("late"), site.invite("invited")])
+        for name in ("revoked", "damaged"):
+            site.server.revoke(name)
+        return differences
+
+    monkeypatch.setattr(Differences, "read", read_and_go_on)
+    assert bring_back(site, file)[1:4] == (2, 0, 3)
+    agree(rekeyed, late[0])
+    assert {reason(call, revoked), reason(call, damaged), reason(site.use, late[1])} == {"revoked"}
+
+
+def test_the_transaction_of_a_restore_does_not_grow_with_a_sound_store(site, monkeypatch):
+    checked, run, check = [], merging.Merge.run, tables.Rows.check
+
+    def counted(merge):
+        checked.append(0)
+
+        def count(rows, *arguments):
+            checked[-1] += 1
+            return check(rows, *arguments)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(tables.Rows, "check", count)
+            patch.setattr(backup_file.Reader, "_frame", None)
+            run(merge)
+
+    monkeypatch.setattr(merging.Merge, "run", counted)
+    for more in (1, 12):
+        for _ in range(more):
+            site.enrol()
+        bring_back(site, back_up(site))
+    assert checked[0] == checked[1]
+
+
+def test_a_full_audit_log_does_not_take_back_what_it_has_dropped(plain):
+    store = plain.server.directory.store
+    with store.writing() as records:
+        records.audit.rows.clear()
+        for at in range(1, 151):
+            records.audit.add(at, "noted", "", str(at))
+    file = back_up(plain)
+    with store.writing() as records:
+        records.audit.drop_through(records.audit.surplus(100))
+    kept = plain.query("SELECT id FROM audit ORDER BY id")
+    plain.configure(max_audit_rows=100)
+    bring_back(plain, file)
+    assert plain.query("SELECT id FROM audit ORDER BY id")[:-1] == kept
+
+
+def test_confirming_all_goes_in_batches_and_leaves_none_out(site, monkeypatch):
+    monkeypatch.setattr(admin, "CONFIRMED_AT_ONCE", 2)
+    monkeypatch.setattr(tables, "PAGE", 3)
+    devices = [site.enrol(f"d{number}") for number in range(7)]
+    file = back_up(site)
+    for device in devices[:3]:
+        device.rekey()
+    site.lose_store()
+    bring_back(site, file)
+    for device in devices[:3]:
+        with pytest.raises(Refused):
+            device.sync()
+
+    assert restore.confirm(site.server) == [device.name for device in devices]
+
+    assert site.query("SELECT COUNT(*) FROM decisions WHERE kind = 'confirmation'") == [(4,)]
+    agree(devices[0], devices[-1])
 
 
 def test_backup_or_store_of_another_server_is_refused(deploy):

@@ -1,6 +1,7 @@
 """`Operator`: what `ska.server.Server` and `ska.Admin` can both do."""
 
 import os
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
@@ -20,6 +21,8 @@ STATUSES = "invited", "expired", "active", "suspended", "revoked", "waiting", "d
 MAX_USES = 1_000_000
 MAX_SECONDS = 3650 * 86_400
 _PAGE = 500
+# Between two batches, for the calls that wait for the store.
+_TURN_SECONDS = 0.02
 
 
 class Invited(NamedTuple):
@@ -131,8 +134,13 @@ class Operator:
 
         Without names, admit every one that needs no confirming by name.
         """
-        chosen = None if wanted is None else tuple(map(_request, _several(wanted)))
-        return self._change(admin.Confirm(chosen))
+        if wanted is not None:
+            return self._change(admin.Confirm(tuple(map(_request, _several(wanted)))))
+        admitted: list[str] = []
+        while len(batch := self._change(admin.Confirm(None))) == admin.CONFIRMED_AT_ONCE:
+            admitted += batch
+            time.sleep(_TURN_SECONDS)
+        return sorted(admitted + batch)
 
     def group_add(self, group: str, devices: Iterable[str]) -> list[str]:
         return self._change(admin.SetMembers(_group(group), _devices(devices), present=True))

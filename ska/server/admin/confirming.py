@@ -1,11 +1,11 @@
 """`ska confirm`: admitting suspended devices and those that ask to rejoin, and ending a halt."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 
 from ska.errors import InputError, ProtocolError
-from ska.protocol import identity, names, rejoin, trust
+from ska.protocol import admin, identity, names, rejoin, trust
 from ska.protocol.encoding import join
 from ska.protocol.structures import unpack
 from ska.protocol.trust import Card
@@ -33,7 +33,7 @@ class Confirmation:
         self._after_restore = False
 
     def run(self, wanted: Sequence[str] | None) -> list[str]:
-        """`wanted` holds `NAME` or `NAME/CODE`. None stands for all that need no second look."""
+        """`wanted` holds `NAME` or `NAME/CODE`. None stands for some that need no second look."""
         records, actor = self._records, self._actor
         if wanted is None or self._meta.halted:
             actor.check_unlimited("confirm for the whole fleet")
@@ -41,7 +41,10 @@ class Confirmation:
             raise actor.lacks(
                 "end this halt", "the store has lost an admin's revocation, so use --dir"
             )
-        admitted = self._all() if wanted is None else list(dict.fromkeys(map(self._one, wanted)))
+        if wanted is None:
+            admitted = sorted(islice(self._all(), admin.CONFIRMED_AT_ONCE))
+        else:
+            admitted = list(dict.fromkeys(map(self._one, wanted)))
         records.audit.rows.add(*(audit.event(self._now, "confirmed", name) for name in admitted))
         if self._meta.halted:
             self._end_halt()
@@ -62,16 +65,16 @@ class Confirmation:
         records.decisions.add(self._now, "confirmation")
         return admitted
 
-    def _all(self) -> list[str]:
-        admitted = []
-        counts = Counter(row.device for row in self._records.rejoins.each())
-        for row in self._records.rejoins.each():
-            if counts[row.device] == 1 and is_routine(row, self._devices.sound(row.device)):
-                admitted.append(self._admit(row))
-        # Its own request says that the chain in such a record is not the device's.
-        suspended = (row for row in self._devices.with_status(SUSPENDED) if row.id not in counts)
-        admitted += map(self._activate, suspended)
-        return sorted(admitted)
+    def _all(self) -> Iterator[str]:
+        rejoins = self._records.rejoins
+        for row in rejoins.each():
+            is_alone = len(rejoins.of(row.device)) == 1
+            if is_alone and is_routine(row, self._devices.sound(row.device)):
+                yield self._admit(row)
+        for device in self._devices.suspended():
+            # Its own request says that the chain in such a record is not the device's.
+            if not rejoins.of(device.id):
+                yield self._activate(device)
 
     def _one(self, typed: str) -> str:
         name, _, code = typed.partition("/")

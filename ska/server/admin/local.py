@@ -18,7 +18,8 @@ _INVITING = "inviting"
 
 
 class Local:
-    batch = 100_000
+    batch = 500
+    """Calls wait while so many invites are recorded."""
 
     def __init__(self, directory: Directory) -> None:
         self.deployment = directory.deployment

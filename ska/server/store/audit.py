@@ -1,7 +1,7 @@
 """The audit log."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -79,15 +79,18 @@ class Audit:
     def drop_through(self, event_id: int) -> None:
         self.rows.remove_where("id <= ?", event_id)
 
-    def sort(self) -> None:
-        """Ids order the log and decide what it drops first, so make them follow time again."""
-        last, columns = (
-            self.rows.scalar("MAX(id)"),
-            "at, event, device, detail, times, actor, origin, tag",
-        )
-        select = f"SELECT {columns} FROM audit ORDER BY at, id"
-        self._cursor.execute(f"INSERT INTO audit ({columns}) {select}")
-        self.drop_through(last)
+    def merge(self, pages: Iterable[list[EventRow]]) -> None:
+        """Add events that were lost. Ids order the log, so those from then on get new ones."""
+        had_events, times = self.rows.any("TRUE"), []
+        for page in pages:
+            self.rows.add(*page)
+            times.append(min(row.at for row in page))
+        if had_events and times:
+            moved = self.rows.scalar("MAX(id)"), min(times)
+            columns = "at, event, device, detail, times, actor, origin, tag"
+            select = f"SELECT {columns} FROM audit WHERE id <= ? AND at >= ? ORDER BY at, id"
+            self._cursor.execute(f"INSERT INTO audit ({columns}) {select}", *moved)
+            self.rows.remove_where("id <= ? AND at >= ?", *moved)
 
     def _last_beyond(self, count: int, where: str, *values: object) -> int:
         order = "ORDER BY id DESC LIMIT 1 OFFSET ?"

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from ska.errors import Malformed
 from ska.protocol import identity
 from ska.protocol.crypto.secret import Secret
+from ska.protocol.encoding import join
+from ska.protocol.scheme import ID_BYTES
 from ska.server.store import tables
 from ska.server.store.rows import ACTIVE, INVITED, REVOKED, SUSPENDED, DeviceRow, IdentityRow
 from ska.server.store.sealing import StorageKeys
@@ -64,13 +66,22 @@ class Devices:
 
     def among(self, ids: Sequence[bytes], names: Sequence[str]) -> list[DeviceRow]:
         """Return the sound rows that have one of the ids or hold one of the names."""
-        found = self.rows.survey(f"id IN ({tables.marks(ids)})", *ids)
-        found += self.rows.survey(f"name IN ({tables.marks(names)}) AND {_HOLDS_NAME}", *names)
-        return [row for row, sound, _ in found if sound]
+        found = self.rows.survey(f"name IN ({tables.marks(names)}) AND {_HOLDS_NAME}", *names)
+        return self.rows.among(ids) + [row for row, sound, _ in found if sound]
 
     def with_status(self, status: str) -> Iterator[DeviceRow]:
-        for page in self.rows.pages("status = ?", status):
+        # With the status in its text and no order, the query can use an index.
+        found = self._cursor.query(f"SELECT id FROM devices WHERE status = '{status}'")
+        for start in range(0, len(found), tables.PAGE):
+            page = self.rows.among([row[0] for row in found[start : start + tables.PAGE]])
+            yield from (row for row in page if row.status == status)
+
+    def suspended(self) -> Iterator[DeviceRow]:
+        """`with_status`, for a caller that may want only the first few."""
+        where, after = f"status = '{SUSPENDED}' AND name > ? ORDER BY name LIMIT {tables.PAGE}", ""
+        while page := self.rows.survey(where, after):
             yield from (row for row, sound, _ in page if sound)
+            after = page[-1].row.name
 
     def last_enrolled_as(self, name: str) -> DeviceRow | None:
         """Return the enrolled holder of the name, or else the latest that was revoked."""
@@ -87,6 +98,8 @@ class Devices:
         where += " AND (uses IS NULL OR name NOT LIKE '%*%')"
         if status in (ACTIVE, INVITED, SUSPENDED, REVOKED):
             where += f" AND status = '{status}'"
+        elif status == "expired":
+            where += f" AND (status = '{INVITED}' OR silence IS NOT NULL)"
         if group:
             where, values = (
                 f"{where} AND ' ' || group_names || ' ' LIKE ?",
@@ -164,10 +177,12 @@ class Devices:
 
     def revoke_damaged(self, name: str, now: int) -> list[DeviceRow]:
         """Put a bare revoked row in place of each damaged one of this name."""
-        found = [each for page in self.rows.pages() for each in page if not each.sound]
+        # The damage may be to the name, which the terms have too, after two ids.
+        field, start = join(name.encode()), len(join(bytes(ID_BYTES), bytes(ID_BYTES))) + 1
+        where = f"name = ? OR substr(terms, {start}, {len(field)}) = ?"
         bare = []
-        for each in found:
-            if self.name_of(each) == name:
+        for each in self.rows.survey(where, name, field):
+            if not each.sound and self.name_of(each) == name:
                 self.rows.remove(each.row)
                 row = DeviceRow(each.row.id, name, REVOKED, "", b"", now, now, now)
                 for keys in self.sound_identities([row.id]).values():

@@ -68,7 +68,7 @@ class Links:
     def drop_all(self) -> int:
         """Return how many offers and links to the server that voids."""
         voided = self.rows.count("generation <> 0")
-        self.rows.remove_where("TRUE")
+        self.rows.clear()
         return voided
 
     def drop_outside(self, earliest: int, latest: int) -> None:

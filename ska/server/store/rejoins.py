@@ -41,4 +41,4 @@ class Rejoins:
         self.rows.remove_where("device = ?", device_id)
 
     def drop_all(self) -> None:
-        self.rows.remove_where("TRUE")
+        self.rows.clear()

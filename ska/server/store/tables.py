@@ -118,6 +118,16 @@ class Rows(Generic[R]):
     def get(self, *key: object, lock: bool = False) -> R | None:
         return self.find(self._table.by_key, *key, lock=lock)
 
+    def checked(self, *key: object) -> list[Checked[R]]:
+        """`get`, for a caller that has a use for a damaged row."""
+        return self.survey(self._table.by_key, *key)
+
+    def among(self, keys: Sequence[object]) -> list[R]:
+        """Return the sound rows that have these keys, of a table whose key is one column."""
+        [column] = self._table.key
+        found = self.survey(f"{column} IN ({marks(keys)})", *keys)
+        return [row for row, sound, _ in found if sound]
+
     def pages(
         self, where: str = "TRUE", *values: object, after: Sequence[object] = ()
     ) -> Iterator[list[Checked[R]]]:
@@ -169,6 +179,10 @@ class Rows(Generic[R]):
 
     def remove_where(self, where: str, *values: object) -> int:
         return self._cursor.execute(f"DELETE FROM {self._table.name} WHERE {where}", *values)
+
+    def clear(self) -> None:
+        """With no WHERE at all, SQLite frees whole pages and visits no row."""
+        self._cursor.execute(f"DELETE FROM {self._table.name}")
 
     def count(self, where: str = "TRUE", *values: object) -> int:
         return int(self.scalar("COUNT(*)", where, *values))
