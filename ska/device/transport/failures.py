@@ -39,7 +39,8 @@ def of_network(url: str, proxy: str, error: Exception) -> Failed:
     if isinstance(cause, ssl.SSLCertVerificationError):
         message = (
             f"{where} has the wrong certificate ({cause.verify_message}); check that the invite "
-            "came from this server, and that any proxy that ends TLS is named in its proxy_ca"
+            "came from this server, that any proxy that ends TLS is named in its proxy_ca, and "
+            "that ca_generations still lists this device's CA"
         )
         return Failed(Unavailable(message))
     if isinstance(error, httpx.ProxyError):
