@@ -1,4 +1,5 @@
 PYTHON ?= python3
+WORKERS ?= 3
 BIN := .venv/bin
 
 # Something of each part of `ska`, with no KMS, PostgreSQL or root.
@@ -17,8 +18,9 @@ install: .venv/all
 quick: .venv/all
 	$(BIN)/python -m pytest $(QUICK) -k 'not cosmian and not postgres' $(ARGS)
 
+# Many tests wait for processes and timers, so there are more workers than CI has cores.
 test: .venv/all
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile $(ARGS)
 
 lint: .venv/all
 	$(BIN)/ruff check .
