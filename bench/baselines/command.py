@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from bench import options
-from bench.baselines import etsi, parts, scale
+from bench.baselines import etsi, parts, scale, tunnels
 from bench.baselines.race import Race
 from bench.baselines.targets import outcomes
 from bench.baselines.view import sections
@@ -23,9 +23,10 @@ PARTS = {
     "keys": (parts.keys, 10),
     "etsi": (etsi.etsi, 10),
     "entropy": (parts.entropy, 2),
+    "tunnels": (tunnels.tunnels, 1),
     "scale": (scale.scale, 10),
 }
-USUAL = [part for part in PARTS if part != "scale"]
+USUAL = [part for part in PARTS if part not in ("tunnels", "scale")]
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -34,13 +35,14 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         type=options.list_of(options.one_of([*PARTS, "all"])),
         default=USUAL,
         metavar="LIST",
-        help=f"{', '.join(PARTS)} or all (default: all but scale, which needs 1 GB of disk)",
+        help=f"{', '.join(PARTS)} or all (default: all but tunnels, which needs root and five "
+        "minutes, and scale, which needs 1 GB of disk)",
     )
     parser.add_argument(
         "--runs",
         type=options.number(int, 1, 1000),
         metavar="N",
-        help="rounds, in each of which every entrant has a turn (default: 2 to 10, by part)",
+        help="rounds, in each of which every entrant has a turn (default: 1 to 10, by part)",
     )
     parser.add_argument(
         "--release",
@@ -49,6 +51,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     for flag, default, least, most, summary in (
         ("--users", 25, 1, 200, "users at once"),
+        ("--tunnels", 100, 1, 1000, "tunnels of each hub"),
         ("--devices", 100_000, scale.SMALL, 10_000_000, "devices in the large store"),
         ("--peers", 1000, scale.SMALL, 100_000, "peers in the large home"),
     ):

@@ -38,6 +38,9 @@ WORK = {
     "python": "bare Python start",
     "entropy": "`entropy report`, 1 MB",
     "ea_non_iid": "NIST's ea_non_iid",
+    "hub-busy": "The agent's CPU for a tunnel and period, busy hub of {tunnels}",
+    "hub-idle": "The agent's CPU for a tunnel and period, idle hub of {tunnels}",
+    "rosenpass": "Rosenpass",
     "enrolment-large": "Enrolment, {devices:,} devices",
     "enrolment-small": "enrolment, {devices} devices",
     "link-large": "Link, {peers:,} peers",
@@ -91,6 +94,8 @@ GOALS = (
     Goal("etsi", "etsi-1", "release-1", 3),
     Goal("etsi", "etsi-16", "release-16", 2),
     Goal("entropy", "entropy", "ea_non_iid", 3),
+    Goal("tunnels", "hub-busy", "rosenpass", 0.5, faster=False),
+    Goal("tunnels", "hub-idle", "rosenpass", 0.5, faster=False),
     Goal("scale", "enrolment-large", "enrolment-small", 1.5, faster=False),
     Goal("scale", "link-large", "link-small", 1.5, faster=False),
     Goal("scale", "key-large", "key-small", 1.5, faster=False),
@@ -124,6 +129,10 @@ DIFFERENCES = {
     "of a run, over the pairs made.",
     "ea_non_iid": "ea_non_iid runs SP 800-90B's estimators; `entropy report` adds SP 800-22 and "
     "ent's figures.",
+    "rosenpass": "Each hub keys its own wireguard-go every two minutes, and the `wg` processes "
+    "that it starts are counted. Rosenpass makes a key exchange each time, stores nothing and "
+    "never reads the interface. The agent takes a key from a link with a durable write, and reads "
+    "the interface back, more often if packets pass. Its key server is not counted.",
     "link-small": "The peers are real devices, and the store's other devices are copies of one. "
     "Each timed enrolment or link adds a device to its deployment, and each link a peer.",
 }
