@@ -3,8 +3,7 @@
 import asyncio
 import logging
 import random
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
 
 from ska.agent import folder as stored
 from ska.agent.folder import CLAIMS, Folder
@@ -12,6 +11,7 @@ from ska.agent.links import Pace, Prospects, uptime
 from ska.common.documents import Json
 from ska.common.logs import log
 from ska.common.threads import in_thread
+from ska.common.waiting import is_set_within
 from ska.device import Device
 from ska.device.home.contact import SYNC_SECONDS
 from ska.errors import SkaError, StorageError
@@ -30,6 +30,8 @@ class Directory:
         """Why the last search failed, if it did."""
         self.alarms: dict[bytes, str] = {}
         """What to say of each public key that two devices claim."""
+        self.listeners: set[Callable[[], None]] = set()
+        """Called when a claim is learnt."""
         self._device, self._prospects = device, prospects
         self._folder = Folder(device.home)
         self._needs: dict[object, tuple[frozenset[Claim], frozenset[Claim]]] = {}
@@ -71,8 +73,7 @@ class Directory:
             learnt = not self._prospects.outage and await self._ask(held, sought)
             patience = 0.25 if learnt else min(2 * patience, _SEARCH_SECONDS)
             settled = not (sought or self.problem or self._prospects.outage)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._news.wait(), SYNC_SECONDS if settled else patience)
+            if await is_set_within(self._news, SYNC_SECONDS if settled else patience):
                 patience = 0.5
 
     async def _ask(self, held: set[Claim], sought: list[Claim]) -> bool:
@@ -83,6 +84,8 @@ class Directory:
             )
             alarms = {claim.key: _CONTESTED for claim in outcome.contested}
             learnt = [claim for claim in outcome.verified if self._learn(claim, alarms)]
+            for listener in self.listeners if learnt else ():
+                listener()
             for alarm in set(alarms.values()) - set(self.alarms.values()):
                 log(alarm, logging.ERROR)
             self.alarms, problem = alarms, " ".join(outcome.problems[:1])

@@ -29,11 +29,13 @@ from ska.common import addresses
 from ska.common.listener import MONITORING_CONNECTIONS, Listener
 from ska.common.logs import log
 from ska.common.threads import in_thread
+from ska.common.waiting import is_set_within
 from ska.device import Device
 from ska.errors import SkaError, Unavailable
 from ska.protocol.sync import Output
 
-_REPORT_SECONDS = 0.25
+# A report costs in step with its rows, so a hub makes fewer.
+_REPORT_SECONDS, _ROWS_PER_SECOND = (1, 5), 20
 _IDLE_SECONDS = 300
 _STOP_SECONDS = 2
 _MAX_CONNECTIONS = 4096
@@ -177,7 +179,7 @@ class Agent:
         failed = False
         while not self._stop.is_set():
             _tell_systemd("WATCHDOG=1")
-            outputs = _by_peer(self.tunnels())
+            outputs = _by_peer(rows := self.tunnels())
             self._upkeep.want(outputs)
             self._upkeep.report(outputs)
             try:
@@ -189,18 +191,24 @@ class Agent:
                 if not failed:
                     log(str(error), logging.ERROR)
                 failed = True
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._stop.wait(), _REPORT_SECONDS if outputs else 1)
+            await is_set_within(self._stop, _report_pause(rows))
 
 
 async def serve(device: Device, read_config: Callable[[], Config]) -> None:
     await Agent(device, read_config).run()
 
 
+def _report_pause(rows: list[Row]) -> float:
+    """Never so long that `ska status` would take a key that came in time for an overdue one."""
+    least, most = _REPORT_SECONDS
+    return min(max(least, len(rows) / _ROWS_PER_SECOND), most, *(row.slack / 3 for row in rows))
+
+
 def _by_peer(rows: list[Row]) -> dict[str, tuple[Output, ...]]:
     found: dict[str, tuple[Output, ...]] = {}
+    now = uptime()
     for row in (row for row in rows if row.peer):
-        output = Output(row.kind, row.name, row.state(uptime()), row.problem)
+        output = Output(row.kind, row.name, row.state(now), row.problem)
         found[row.peer] = (*found.get(row.peer, ()), output)
     return found
 

@@ -14,7 +14,7 @@ from tests.agent.support import client, etsi_agree, home_of, metric, wait_for
 from tests.harness.commands import ska_json
 
 YEAR = 365 * 86_400
-# With the monotonic clock left alone, libfaketime makes Python 3.11's `time.sleep` fail.
+# With the monotonic clock left alone, libfaketime makes Python's `time.sleep` fail.
 SLEEP = "import select, time\ntime.sleep = lambda seconds: select.select([], [], [], seconds)\n"
 
 

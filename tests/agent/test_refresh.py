@@ -2,6 +2,8 @@
 
 import random
 from contextlib import suppress
+from itertools import pairwise
+from statistics import median
 
 import pytest
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
@@ -124,6 +126,30 @@ def test_ends_that_start_together_use_one_key_a_period(world):
         assert world.agreed
     assert world.taken == [5, 5]
     assert world.installed[ISSUER] == world.installed[COLLECTOR]
+
+
+@pytest.mark.parametrize("hub", [ISSUER, COLLECTOR])
+def test_a_hub_refreshes_its_keys_in_few_batches_and_none_much_early(hub):
+    worlds = [World() for _ in range(30)]
+    refreshed = {world: [] for world in worlds}
+    for now in range(480):
+        refresh.gather((world.ends[hub] for world in worlds), TIMING, now + 1)
+        for number, world in enumerate(worlds):
+            # The spokes come up over one period, and the first never does.
+            world.reachable = {ISSUER, COLLECTOR} if 0 < 4 * number <= now else set()
+            world.run(1)
+            refreshed[world] += [now] * (len(world.installed[hub]) - len(refreshed[world]))
+    del refreshed[worlds[0]]
+    assert all(world.agreed for world in refreshed)
+    assert len({at for times in refreshed.values() for at in times if at >= 360}) <= 9
+    gaps = [b - a for times in refreshed.values() for a, b in pairwise(times)]
+    assert 105 <= min(gaps) <= max(gaps) <= 120
+    assert median(gaps) >= 118
+
+
+def test_one_tunnel_is_never_early(world):
+    world.run(1)
+    assert not refresh.gather([world.ends[ISSUER]], TIMING, 120)
 
 
 @pytest.mark.parametrize("public_end", [ISSUER, COLLECTOR])

@@ -1,7 +1,8 @@
 """The I/O around `refresh`, for one output of any kind.
 
 One loop surveys the output and writes every key that differs from what its tunnel wants.
-Installing, closing and mending an overwritten key are thus the same step.
+Installing, closing and mending an overwritten key are thus the same step. While the output is at
+rest and no key waits, the loop only keeps the tunnels talking.
 """
 
 import asyncio
@@ -27,6 +28,7 @@ from ska.agent.outputs.settings import Peer, Settings, WireGuard
 from ska.agent.outputs.tunnel import Basis, Tunnel
 from ska.common.logs import log, logger
 from ska.common.threads import in_thread
+from ska.common.waiting import is_set_within
 from ska.device import Device
 from ska.errors import AuthenticationFailed, SkaError
 from ska.protocol.claims import GATE, WIREGUARD, Claim
@@ -52,6 +54,8 @@ class Keeper:
         self._tasks: set[asyncio.Task[None]] = set()
         self._wake = asyncio.Event()
         self._stopping = False
+        self._gathered_by = 0.0
+        """Until when a write waits for the other keys that were asked for at the same time."""
         self._label = {WORDS[self.settings.kind][0]: self.settings.name}
         self._counts = around.metrics.outputs[self.settings.kind]
         self._stray = self._counts.strays.labels(self.settings.name).inc
@@ -59,6 +63,7 @@ class Keeper:
             self._counts.writes.labels(self.settings.name, event)
         channel.users[self] = self._stray
         around.prospects.listeners.add(self._wake.set)
+        around.directory.listeners.add(self._wake.set)
         self._muster(None)
 
     @property
@@ -87,8 +92,8 @@ class Keeper:
         while not self._stopping:
             self._wake.clear()
             await self.reconcile()
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._wake.wait(), self.settings.timing.retry / 2)
+            await self._rest()
+            await asyncio.sleep(self._gathered_by - uptime())
 
     def stop(self) -> None:
         self._stopping = True
@@ -96,6 +101,7 @@ class Keeper:
             self._rebase(tunnel, None)
         self._channel.users.pop(self, None)
         self._around.prospects.listeners.discard(self._wake.set)
+        self._around.directory.listeners.discard(self._wake.set)
         self._around.directory.need(self, (), ())
         self._wake.set()
 
@@ -124,7 +130,7 @@ class Keeper:
             self._muster(survey)
             for tunnel in self._tunnels.values():
                 tunnel.bar(tunnel.peer.name in self._around.prospects.refusals)
-                self._act(tunnel, tunnel.end.tick(uptime()) if tunnel.end else None, None)
+            self._tick()
             await self._write()
             if survey.fwmark is not None:
                 self._channel.mark(survey.fwmark)
@@ -140,6 +146,28 @@ class Keeper:
             if (problem := self._problem(tunnel)) not in ("", tunnel.logged):
                 log(problem, logging.WARNING, **self._label, peer=tunnel.who)
             tunnel.logged = problem
+
+    async def _rest(self) -> None:
+        while not await is_set_within(self._wake, self.settings.timing.retry / 2):
+            if not self._can_rest():
+                return
+            self._tick()
+            if any(tunnel.is_unwritten for tunnel in self._tunnels.values() if tunnel.slot):
+                return
+
+    def _can_rest(self) -> bool:
+        try:
+            return not self._failure and self.output.is_at_rest()
+        except SkaError:
+            return False  # The survey meets it too, and reports it.
+
+    def _tick(self) -> None:
+        now, timing = uptime(), self.settings.timing
+        if refresh.gather((each.end for each in self._tunnels.values() if each.end), timing, now):
+            self._gathered_by = now + timing.retry / 8
+        for tunnel in self._tunnels.values():
+            if tunnel.end and (action := tunnel.end.tick(now)):
+                self._act(tunnel, action, None)
 
     def _muster(self, survey: Survey | None) -> None:
         """Bring the tunnels into line with the settings, the slots and the claims."""
@@ -210,7 +238,7 @@ class Keeper:
         for at, key in keys.items():
             self._note_write(self._tunnels[at], key)
         for tunnel in self._tunnels.values():
-            if tunnel.held and tunnel.written == tunnel.key:
+            if tunnel.held and not tunnel.is_unwritten:
                 self._channel.send(*tunnel.held)
                 tunnel.held = None
 
@@ -241,7 +269,7 @@ class Keeper:
 
     def _act(self, tunnel: Tunnel, action: Action, source: Way | None) -> None:
         """An answer goes to the source, so no address is learnt, and none can be poisoned."""
-        unwritten = tunnel.written != tunnel.key
+        unwritten = tunnel.is_unwritten
         if isinstance(action, Issue | Collect):
             self._spawn(self._take(tunnel, action, source))
         elif isinstance(action, Send) and tunnel.slot and (to := source or self._way(tunnel)):

@@ -54,8 +54,13 @@ class Output(ABC, Generic[S]):
     def survey(self) -> Survey:
         """Read the state back, and go on with whatever the last keys still need."""
 
+    def is_at_rest(self) -> bool:
+        """Whether the next survey can wait. This alone must not block."""
+        return False
+
     @abstractmethod
-    def install(self, keys: Mapping[bytes, Key]) -> None: ...
+    def install(self, keys: Mapping[bytes, Key]) -> None:
+        """It is called straight after a survey, with keys for slots which that found."""
 
     @abstractmethod
     def close(self) -> None:

@@ -11,8 +11,10 @@ it is in, so any datagram may be lost, repeated or late. Three invariants carry 
 """
 
 import hmac
+import math
 import struct
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
@@ -65,6 +67,11 @@ class Timing(NamedTuple):
     def pause(self) -> float:
         """After a failure. It bounds the calls that one peer can cause."""
         return min(5, self.period)
+
+    @property
+    def lead(self) -> float:
+        """How early a key may be refreshed, to go with others."""
+        return self.period / 8
 
 
 class Message(NamedTuple):
@@ -130,6 +137,21 @@ def begin(
     return role(context, combine(_GATE, context, shared), timing, random, now)
 
 
+def gather(ends: Iterable["End"], timing: Timing, now: float) -> bool:
+    """Just before an end falls due, make due with it all that soon would. Say if any were.
+
+    Their keys can then share one write, and they stay together from then on. They must go before
+    their peers' own timers, which know nothing of this.
+    """
+    left = {end: end.time_left(now) for end in ends}
+    soon = [end for end, seconds in left.items() if 0 < seconds <= timing.lead]
+    if len(soon) < 2 or min(map(left.__getitem__, soon)) > timing.retry:
+        return False
+    for end in soon:
+        end.hasten()
+    return True
+
+
 class End(ABC):
     _ROLES: tuple[bytes, bytes]
     """This end's, then the peer's."""
@@ -156,6 +178,7 @@ class End(ABC):
         self._round: _Round | None = None
         self._taking: tuple[Message, float] | None = None
         self._quiet_until = now
+        self._hastened = False
         self._spoke_at = now - timing.heartbeat
 
     def tick(self, now: float) -> Send | None:
@@ -190,6 +213,16 @@ class End(ABC):
             self._quiet_until = now + self.timing.pause
         return answer
 
+    def time_left(self, now: float) -> float:
+        """Until it wants a new key."""
+        if self.keyed_at is None or self._hastened:
+            return 0
+        return self.keyed_at + self.timing.period - now
+
+    def hasten(self) -> None:
+        """Ask for a new key at the next tick."""
+        self._hastened, self._spoke_at = True, -math.inf
+
     def bar(self, barred: bool) -> None:
         """Stay closed for as long as the key server refuses the pair."""
         if barred and not self.barred:
@@ -207,7 +240,7 @@ class End(ABC):
     def _finish(self, key: SessionKey, cause: Message, began: float, now: float) -> Send | None: ...
 
     def _due(self, now: float) -> bool:
-        return self.keyed_at is None or now >= self.keyed_at + self.timing.period
+        return self.time_left(now) <= 0
 
     def _age(self, now: float) -> None:
         if self.keyed_at is not None and self._too_old(self.keyed_at, now):
@@ -223,6 +256,7 @@ class End(ABC):
 
     def _install(self, agreed: _Round) -> None:
         self.key, self.keyed_at, self.key_id = agreed.psk, agreed.began, agreed.key_id.hex()
+        self._hastened = False
 
     def _replace_nonce(self, now: float) -> None:
         self._nonce, self._nonce_at = self._random(NONCE_BYTES), now

@@ -31,10 +31,15 @@ class Row(NamedTuple):
     def who(self) -> str:
         return self.peer or self.public_key
 
+    @property
+    def slack(self) -> float:
+        """How long a key may be overdue before it counts as stale."""
+        return max(2, self.period / 8)
+
     def state(self, now: float) -> str:
         if self.installed_at is None:
             return "waiting"
-        overdue = now > self.installed_at + self.period + max(2, self.period / 8)
+        overdue = now > self.installed_at + self.period + self.slack
         return "stale" if self.closed or overdue else "fresh"
 
     def key_age(self, now: float) -> float | None:

@@ -89,6 +89,11 @@ class Tunnel:
         return self.end.key if self.end else self._random
 
     @property
+    def is_unwritten(self) -> bool:
+        # By identity, which is cheap enough to ask of every tunnel each second.
+        return self.written is not self.key
+
+    @property
     def who(self) -> str:
         return self.peer.name or wg.spell(self.peer.public_key)
 

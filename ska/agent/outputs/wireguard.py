@@ -20,8 +20,10 @@ _IDLE_READ_EVERY = 5
 class WireGuardOutput(Output[WireGuard]):
     def __init__(self, settings: WireGuard) -> None:
         super().__init__(settings)
-        self._last: tuple[object, float, Survey] | None = None
-        """The circumstances of the last survey, until when it holds, and its outcome."""
+        self._peers: Mapping[bytes, wg.PeerState] = {}
+        """As the last survey found them."""
+        self._traffic: list[str] = []
+        self._rests_until = 0.0
         self._written: dict[bytes, tuple[int, int]] = {}
         """The last handshake before each write, and the write's time, both by the wall clock."""
 
@@ -35,27 +37,25 @@ class WireGuardOutput(Output[WireGuard]):
                 fields = {"interface": settings.name, "public_key": wg.spell(public_key)}
                 log("an unlisted peer has no preshared key", logging.WARNING, **fields)
 
-    def survey(self) -> Survey:
+    def is_at_rest(self) -> bool:
         """An interface that has passed no packet has leaked none, so `wg` is run less often."""
-        settings, now, last, self._last = self.settings, uptime(), self._last, None
-        circumstances = settings, wg.traffic(settings.name)
-        if last and last[0] == circumstances and now < last[1]:
-            self._last = last
-            return last[2]
+        return uptime() < self._rests_until and wg.traffic(self.settings.name) == self._traffic
+
+    def survey(self) -> Survey:
+        self._traffic = wg.traffic(self.settings.name)
+        self._rests_until = uptime() + _IDLE_READ_EVERY * self.settings.timing.retry
         interface = self._read()
+        self._peers = interface.peers
         slots = {
             peer: Slot(state.key, self._has_shaken_hands(peer, state), _host(state.endpoint))
             for peer, state in interface.peers.items()
         }
-        survey = Survey(slots, "", interface.private_key, interface.fwmark)
-        self._last = circumstances, now + _IDLE_READ_EVERY * settings.timing.retry, survey
-        return survey
+        return Survey(slots, "", interface.private_key, interface.fwmark)
 
     def install(self, keys: Mapping[bytes, Key]) -> None:
-        self._last = None
-        # `wg set` would create a peer that has gone since the survey.
-        present, began = self._read().peers, int(time.time())
-        secrets = {peer: key.secret for peer, key in keys.items() if peer in present}
+        """`wg set` would create a peer that has gone, so the survey has to be fresh."""
+        present, began = self._peers, int(time.time())
+        secrets = {peer: key.secret for peer, key in keys.items()}
         # A session made without a preshared key is not quantum-safe.
         cut = {peer for peer in secrets if keys[peer].cut or present[peer].key is None}
         wg.install(self.settings.name, secrets, cut)

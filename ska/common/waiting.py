@@ -1,0 +1,11 @@
+"""The pause of a loop that an event can cut short."""
+
+import asyncio
+from contextlib import suppress
+
+
+async def is_set_within(event: asyncio.Event, seconds: float) -> bool:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    return event.is_set()
