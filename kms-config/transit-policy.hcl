@@ -17,3 +17,12 @@ path "transit/datakey/plaintext/ska-*" {
 path "transit/decrypt/ska-*" {
   capabilities = ["update"]
 }
+
+# Keep the token alive. Vault's `default` policy allows these two as well.
+path "auth/token/lookup-self" {
+  capabilities = ["read"]
+}
+
+path "auth/token/renew-self" {
+  capabilities = ["update"]
+}

@@ -11,7 +11,9 @@ import pytest
 from ska.errors import ConfigError
 from ska.protocol.crypto.secret import Secret
 from ska.server import rotation
+from ska.server.service.upkeep import Upkeep
 from ska.server.vault import KeyLost, VaultUnavailable, kinds, kms_config
+from ska.server.vault import transit as transit_engine
 from tests.harness import agree
 from tests.harness.commands import refused
 from tests.harness.services import free_port
@@ -101,6 +103,34 @@ def test_transit_survives_a_new_token_its_own_rotation_and_a_restart(transit, tm
         finally:
             transit.start()
         assert vault.release(handle, protected) == KEY
+
+
+@pytest.mark.parametrize("renewable", [True, False])
+def test_an_idle_server_renews_its_token(deploy, transit, tmp_path, renewable):
+    wanted = {"policies": ["ska"], "no_default_policy": True, "renewable": renewable}
+    file = tmp_path / "token"
+    file.write_text(transit.new_token())
+    site = deploy(kms=write_kms(tmp_path / "kms.toml", **transit.settings, token_file=file))
+    upkeep = Upkeep(site.directory)
+    upkeep.run()
+    token = transit.ask("POST", "auth/token/create", **wanted, period="1h")["auth"]["client_token"]
+    file.write_text(token)
+    upkeep.run()
+    held = transit.ask("POST", "auth/token/lookup", token=token)["data"]
+    assert ("last_renewal_time" in held) == renewable
+
+
+def test_a_token_is_renewed_again_after_a_third_of_its_life(transit, tmp_path, monkeypatch):
+    made = transit.ask("POST", "auth/token/create", policies=["ska"], period="30m")
+    (file := tmp_path / "token").write_text(made["auth"]["client_token"])
+    clock, renewals = SimpleNamespace(monotonic=lambda: now), []
+    monkeypatch.setattr(transit_engine, "time", clock)
+    with opened(write_kms(tmp_path / "kms.toml", **transit.settings, token_file=file)) as vault:
+        renew = vault._transit.renew_token
+        vault._transit.renew_token = lambda: renewals.append(now) or renew()
+        for now in range(0, 1500, 100):  # noqa: B007
+            vault.stay_signed_in()
+    assert renewals == [0, 600, 1200]
 
 
 def test_the_shipped_policy_makes_no_key_exportable(transit):

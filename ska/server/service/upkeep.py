@@ -1,4 +1,7 @@
-"""Dropping what has run out: audit rows, links, old records and retired keys."""
+"""Dropping what has run out: audit rows, links, old records and retired keys.
+
+It also keeps the vault's credential from running out.
+"""
 
 from ska.protocol.links import MAX_LIFETIME
 from ska.server.admin.timekeeping import DAY, Readings, Timekeeper
@@ -18,6 +21,7 @@ class Upkeep:
             with audit.acting("server", "upkeep"):
                 self._purge(readings)
                 self._destroy_retired_keys(readings)
+        self._directory.vault.stay_signed_in()
         self._directory.unlock()
         with self._directory.store.reading() as records:
             records.check_keys()

@@ -52,4 +52,7 @@ class Vault(Releaser, Protocol):
     def destroy(self, handle: str) -> None:
         """Erase all that the vault holds of a key. One that is already gone is no error."""
 
+    def stay_signed_in(self) -> None:
+        """Renew a credential that would expire, if that is due. Call it every few seconds."""
+
     def close(self) -> None: ...

@@ -141,6 +141,9 @@ class CosmianVault:
         if probed.reason != "Item_Not_Found":
             destroyed.check()
 
+    def stay_signed_in(self) -> None:
+        """Neither a certificate nor Cosmian's API token can be renewed."""
+
     def close(self) -> None:
         self._client.close()
 

@@ -18,9 +18,9 @@ def open_vault(directory: Path, kms: Path | None) -> Vault:
 
             return SealedVault(KeyFile(settings))
         case kms_config.TransitConfig():
-            from ska.server.vault.transit import Transit
+            from ska.server.vault.transit import TransitVault
 
-            return SealedVault(Transit(settings))
+            return TransitVault(settings)
         case kms_config.Pkcs11Config():
             from ska.server.vault.hsm import Hsm
 

@@ -45,6 +45,9 @@ class LocalVault(ABC):
     def destroy(self, handle: str) -> None:
         self._openers.pop(handle, None)
 
+    def stay_signed_in(self) -> None:  # noqa: B027
+        """Most have no credential that expires."""
+
     def close(self) -> None:
         self._openers.clear()
 

@@ -4,13 +4,15 @@ Each data key has a Transit key of its own, so deleting that erases every copy o
 """
 
 import json
+import time
 from base64 import b64decode
 from contextlib import suppress
 from typing import Any
 
 from ska.protocol.crypto.secret import KEY_BYTES, Secret
-from ska.server.vault import KeyLost, VaultUnavailable, https
+from ska.server.vault import KeyLost, VaultUnavailable, https, outage
 from ska.server.vault.kms_config import TransitConfig
+from ska.server.vault.sealed import SealedVault
 
 _MISFITS = ValueError, LookupError, TypeError, AttributeError, RecursionError
 # Transit answers 400 to any request that it cannot carry out, and only these words say why.
@@ -21,6 +23,8 @@ _REMEDIES = {
     404: "check `mount` and `namespace`, and that Transit is enabled there",
     503: "unseal it, or wait for it to have an active node",
 }
+_RETRY_SECONDS = 60
+_RENEWAL_SECONDS = 3600
 
 
 class Transit:
@@ -50,8 +54,20 @@ class Transit:
     def close(self) -> None:
         self._client.close()
 
+    def renew_token(self) -> float:
+        """Return the seconds that it now has left, or 0 if it is of a kind that is not renewed."""
+        try:
+            if not json.loads(self._send("GET", "auth/token/lookup-self"))["data"].get("renewable"):
+                return 0
+            renewed = json.loads(self._send("POST", "auth/token/renew-self"))
+            return float(renewed["auth"]["lease_duration"])
+        except _MISFITS:
+            raise self._garbled() from None
+
     def _call(self, method: str, path: str, **body: Any) -> bytes:
-        path = f"{self._settings.mount.strip('/')}/{path}"
+        return self._send(method, f"{self._settings.mount.strip('/')}/{path}", **body)
+
+    def _send(self, method: str, path: str, **body: Any) -> bytes:
         status, answer = self._client.send(method, f"/v1/{path}", body)
         if status in (200, 204):
             return answer
@@ -83,3 +99,19 @@ class Transit:
 
     def _garbled(self) -> VaultUnavailable:
         return VaultUnavailable(f"the answer of {self} is not Transit's; check `url` and `mount`")
+
+
+class TransitVault(SealedVault):
+    def __init__(self, settings: TransitConfig) -> None:
+        self._settings, self._transit = settings, Transit(settings)
+        super().__init__(self._transit)
+        self._token: Secret | None = None
+        self._due = 0.0
+
+    def stay_signed_in(self) -> None:
+        with outage():
+            token, now = self._settings.token(), time.monotonic()
+        if now >= self._due or token != self._token:
+            self._token, self._due = token, now + _RETRY_SECONDS
+            left = self._transit.renew_token()
+            self._due = now + min(left / 3 or _RENEWAL_SECONDS, _RENEWAL_SECONDS)
