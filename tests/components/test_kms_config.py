@@ -1,6 +1,10 @@
 """The --kms file. These need no KMS."""
 
+import socket
+import ssl
+import subprocess
 import tomllib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from cryptography.hazmat.primitives import serialization
@@ -36,6 +40,33 @@ def test_paths_start_from_the_file_or_home_and_windows_endings_do_no_harm(file, 
     settings = kms_config.load(file)
     assert (settings.address, settings.ca) == (("localhost", 9998), file.with_name("ca.pem"))
     assert settings.token().reveal() == b"c2VjcmV0"
+
+
+def test_a_ca_from_a_plain_openssl_command_is_trusted_for_its_own_hosts(file):
+    """It states no key usage, which Python refuses by default and 0.1 did not."""
+
+    def make(name, *options):
+        request = f"req -x509 -config /dev/null -newkey ed25519 -nodes -subj /CN={name}"
+        command = f"openssl {request} -keyout {name}.key -out {name}.pem".split()
+        subprocess.run([*command, *options], cwd=file.parent, check=True, capture_output=True)
+
+    def shake_hands(ca, host):
+        file.write_text(URL + f'ca = "{ca}"\ntoken_file = "token"\n')
+        near, far = socket.socketpair()
+        serving = kms.wrap_socket(far, server_side=True, do_handshake_on_connect=False)
+        with serving, ThreadPoolExecutor() as pool:
+            pool.submit(serving.do_handshake)
+            with kms_config.load(file).tls().wrap_socket(near, server_hostname=host) as connection:
+                return connection.version()
+
+    make("own", "-addext", "basicConstraints=critical,CA:TRUE")
+    make("kms", "-CA", "own.pem", "-CAkey", "own.key", "-addext", "subjectAltName=DNS:localhost")
+    kms = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    kms.load_cert_chain(file.with_name("kms.pem"), file.with_name("kms.key"))
+    assert shake_hands("own.pem", "localhost") == "TLSv1.3"
+    for wrong in (("own.pem", "example.org"), ("ca.pem", "localhost")):
+        with pytest.raises(ssl.SSLCertVerificationError):
+            shake_hands(*wrong)
 
 
 def test_the_shipped_file_shows_every_setting_with_its_default():

@@ -89,6 +89,8 @@ class HttpsConfig(_File, frozen=True, kw_only=True):
             context = ssl.create_default_context(cafile=self.ca)
         except OSError as error:
             raise _unusable(f"the KMS's CA {self.ca}", error) from None
+        # As curl and release 0.1 do: a CA from plain `openssl req -x509` states no key usage.
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
         context.minimum_version = ssl.TLSVersion.TLSv1_3
         if self.certificate:
             try:
