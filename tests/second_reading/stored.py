@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import sqlite3
+import struct
 from contextlib import closing
 
 from . import grammar, links
@@ -139,3 +140,31 @@ def session_key(nodes, key_id):
                 nodes[at + 4 : at + 36], height, leaf, key_id.bytes[:12], size
             )[0]
     return None
+
+
+def slotted(data):
+    """The body and the tip of a file that is at rest."""
+    head, slots = data[:4096], data[8192:]
+    _, slot, room, length, tip_length = struct.unpack_from(">QBIIH", head, 16)
+    fields, body = head[16 : 35 + tip_length], slots[slot * room :][:length]
+    check = hashlib.sha256(hashlib.sha256(body).digest() + fields).digest()[:16]
+    need(data[:8192] == 2 * (check + fields).ljust(4096, b"\0") and len(check + fields) <= 512)
+    need(slots == (bytes(slot * room) + body).ljust(2 * room, b"\0"))
+    return body, fields[19:]
+
+
+def home_file(path):
+    written = {".links": "NAME.links", ".pin": "NAME.pin", ".consumer": "HASH.NAME.consumer"}
+    body, tip = path.read_bytes(), b""
+    if path.suffix == ".links" or path.name == "device.json":
+        body, tip = slotted(body)
+    members = document(written.get(path.suffix, path.name), body, path.name, 2)
+    if tip:
+        *places, length = struct.unpack_from(">IIH", tip)
+        ends = members["outgoing"], members["incoming"] and members["incoming"][-1]
+        for link, at, run in zip(
+            ends, places, (tip[10:][:length], tip[10 + length :]), strict=True
+        ):
+            if run:
+                link["nodes"] = link["nodes"][:at] + run + link["nodes"][at:]
+    return members

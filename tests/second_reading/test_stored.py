@@ -1,13 +1,15 @@
 """The files of tests/formats/v2, read by the specification alone."""
 
+import hashlib
 import json
+import ssl
 from pathlib import Path
 from uuid import UUID
 
 import pytest
 
-from . import grammar, protocol, stored, trust
-from .notation import derive, digest, join, public, split, unseal
+from . import grammar, links, protocol, stored, trust
+from .notation import derive, digest, each, join, public, split, unseal
 
 FOLDER = Path(__file__).absolute().parents[1] / "formats/v2"
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())
@@ -136,3 +138,78 @@ def test_the_backup_holds_the_store(server):
         {at: value for at, value in row.items() if at not in ("id", "hour")}
         for row in server.rows("audit")
     ]
+
+
+def read(path):
+    return stored.home_file(FOLDER / path)
+
+
+@pytest.mark.parametrize("name", ["alice", "bob", "dave"])
+def test_a_home_matches_the_servers_record(server, devices, name):
+    files = {at.name: read(at) for at in (FOLDER / name).glob("*/*") if at.suffix != ".pem"}
+    state, row = files["device.json"], devices[name]
+    assert all(state[at] == row[at] for at in ("name", "terms", "fingerprint"))
+    counter, chain_key, mac_key = state["chain"].values()
+    kept, _, kept_mac_key, _ = server.secrets("devices", row)
+    assert (counter, mac_key) == (row["counter"], kept_mac_key)
+    assert kept == (b"" if row["status"] == "revoked" else chain_key)
+
+    tls = (FOLDER / name / "state/tls.pem").read_bytes()
+    assert state["credential_check"] == hashlib.sha256(tls).hexdigest()
+    scheme = protocol.read_terms(state["terms"]).scheme
+    [prekey] = state["prekeys"]
+    keys = each(public, scheme.kems, prekey["private keys"])
+    signing = each(public, scheme.signatures, state["signature_keys"])
+    assert (
+        protocol.fingerprint([scheme.kems, scheme.signatures, keys, signing]) == row["fingerprint"]
+    )
+    charter = trust.read_charter(state["trust"]["encoded charter"])
+    assert not trust.check_card(charter, name, row["fingerprint"], *files["own.card"].values())
+
+    ticket_key, recovery = derive(server.keystone, "ska/v2 ticket key"), state["recovery"]
+    ticket = unseal(ticket_key, "ska/v2 ticket", recovery["ticket"], b"")
+    record = grammar.decode(grammar.parse("record", "recovery"), ticket)
+    assert record["recovery secret"] == recovery["recovery secret"]
+    own = state["trust"]["admin's signed warrant"]
+    warrant_id = digest("ska/v2 warrant", split(own)[0]) if name == "bob" else None
+    assert record["id of its admin's warrant"] == warrant_id
+
+
+def test_a_saved_call_opens_under_its_chain():
+    state = read("bob/state/device.json")
+    saved, chain = state["pending"], state["chain"]
+    head, body = protocol.open_message(chain["MAC key"], saved["message"])
+    operation, _ = split(unseal(chain["chain key"], "ska/v1 request", body, head))
+    assert operation.decode() == saved["operation"]
+
+
+def test_a_held_link_gives_the_stored_key_and_not_the_taken_one():
+    [link] = read("bob/state/alice.links")["incoming"]
+    key_id, key = expected("held")
+    assert stored.session_key(link["nodes"], key_id) == key
+    assert stored.session_key(link["nodes"], expected("taken")[0]) is None
+    issuers = read("alice/state/bob.links")["outgoing"]
+    assert issuers["id"] == link["id"] == links.read_key_id(key_id)[0]
+    assert stored.session_key(issuers["nodes"], key_id) is None
+
+
+def test_a_waiting_offer_and_a_homes_prekey_give_the_stored_key(server):
+    state, pin = read("alice/state/device.json"), read("alice/state/bob.pin")
+    [row] = (row for row in server.rows("links") if not row["fetched"])
+    span, link_key = links.collect_offer(
+        *(protocol.read_terms(state["terms"]), state["fingerprint"]),
+        {prekey["number"]: prekey["private keys"] for prekey in state["prekeys"]},
+        *("bob", protocol.read_identity(pin["identity"]), row["id"]),
+        *server.secrets("links", row),
+    )
+    key_id, key = expected("offered")
+    assert links.Link(span, link_key).collect(key_id) == key
+
+
+def test_a_consumers_file_is_named_after_its_certificate():
+    certificate = ssl.PEM_cert_to_DER_cert((FOLDER / "router/cert.pem").read_text())
+    file = f"alice/agent/{hashlib.sha256(certificate).hexdigest()}.router.consumer"
+    assert read(file)["name"] == "router"
+    assert (
+        read("alice/agent/authority.json")["certificate"] == (FOLDER / "router/ca.pem").read_text()
+    )
