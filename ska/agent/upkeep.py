@@ -8,6 +8,7 @@ import asyncio
 import heapq
 import logging
 import math
+import random
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -29,22 +30,32 @@ from ska.protocol.sync import Output
 _LOOK_SECONDS = 1.0
 # Of the time after which a key request would sync for itself.
 _SYNC_SHARE = 0.9
+ROUTINE_SECONDS = _SYNC_SHARE * SYNC_SECONDS
 # With the wait for an answer, less than the time for which a failed sync spares key requests.
 _RETRY_SECONDS = 20
 # A flood of news still lets a revocation through within five seconds.
 _NEWS_SECONDS = 2
+_FEW_PEERS = 4
 
 
 class Upkeep:
-    def __init__(self, device: Device, prospects: Prospects, metrics: Metrics) -> None:
-        self._device = device
+    def __init__(
+        self,
+        device: Device,
+        prospects: Prospects,
+        metrics: Metrics,
+        look_every: float = _LOOK_SECONDS,
+    ) -> None:
+        """`look_every` is how soon it notices what another process has done in the home."""
+        self._device, self._look_every = device, look_every
         self._follower = Follower(Home(device.home, device.clock))
         self._prospects = prospects
         self._metrics = metrics
         self._period: float = SYNC_SECONDS
         self._keyed_at: float | None = None
         self._wake, self._synced = asyncio.Event(), asyncio.Event()
-        self._sync_at = self._synced_at = -math.inf
+        self._sync_at, self._synced_at = -math.inf, uptime()
+        self._phase = random.random()  # noqa: S311
         self._retries, self._news, self._chores = Pace(), Pace(0.25), Pace()
         self._wanted, self._to_look_at = {SERVER}, {SERVER}
         self._due: dict[str, float] = {}
@@ -76,25 +87,38 @@ class Upkeep:
                 if self._is_sync_due():
                     await self._sync()
                 elif not await self._renew_some():
-                    pause = min(_LOOK_SECONDS, self._period / 4, self._sync_at - uptime())
                     with suppress(TimeoutError):
-                        await asyncio.wait_for(self._wake.wait(), pause)
+                        async with asyncio.timeout(self._pause()):
+                            await self._wake.wait()
+
+    def _pause(self) -> float:
+        times = [self._sync_at]
+        if not self._prospects.outage:
+            times += [self._routine_at(), *(due for due, _ in self._queue[:1])]
+        return min(self._look_every, min(times) - uptime())
 
     async def _watch(self) -> None:
-        failures, pace = Pace(), Pace(0.25)
+        failures, pace = 0, Pace(0.25)
         while True:
             await self._synced.wait()
             free_at = pace.step(_NEWS_SECONDS)
             try:
-                news = await in_thread(self._device.watch)
+                news, failures = await in_thread(self._device.watch), 0
                 self._logged.pop(("watch", ""), None)
             except SkaError as error:
-                # A sync tells an outage from a server that only has no room for the watch.
-                news = ("watch", "") not in self._logged
+                # After a restart the watch alone tells whether anything was missed. If it fails
+                # again, a sync tells an outage from a server that only has no room for it.
+                failures += 1
+                news = failures == 2
                 self._failed("watch", "", error)
-                free_at = failures.step(_RETRY_SECONDS)
+                longest = min(_RETRY_SECONDS, self._period / 15) / (2 if failures == 1 else 1)
+                # A whole fleet loses its watches at one moment, and must not come back at one.
+                free_at = uptime() + longest * random.uniform(0.2, 1)  # noqa: S311
             if news and self._synced.is_set():
                 self._synced.clear()
+                # Stated at once, they spare the sync a call that only asks whom the news is of.
+                if len(peers := self._prospects.live_until) <= _FEW_PEERS:
+                    self._unreported |= peers.keys()
                 self._sync_at = min(self._sync_at, self._news.free_at)
                 self._news.step(_NEWS_SECONDS)
                 self._wake.set()
@@ -104,13 +128,17 @@ class Upkeep:
         now = uptime()
         if self._prospects.outage:
             return now >= self._sync_at
-        interval = min(_SYNC_SHARE * self._period, self._device.rekey_every / 4)
-        if now >= min(self._sync_at, self._synced_at + interval):
+        if now >= min(self._sync_at, self._routine_at()):
             return True
         if self._unreported and now >= self._chores.free_at:
             self._chores.step(_RETRY_SECONDS)
             return True
         return False
+
+    def _routine_at(self) -> float:
+        """Each agent keeps to a beat of its own, or news for all would put a fleet in step."""
+        interval = min(_SYNC_SHARE * self._period, self._device.rekey_every / 4)
+        return (math.floor(self._synced_at / interval - self._phase) + 1 + self._phase) * interval
 
     async def _sync(self) -> None:
         peers, self._unreported, self._sync_at = self._unreported, set(), math.inf

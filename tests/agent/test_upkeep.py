@@ -1,16 +1,19 @@
 """The agent's own calls: how few they are, whatever a server or another process does."""
 
 import asyncio
+import math
+import queue
 import threading
 import time
 from collections import Counter
 from contextlib import contextmanager, suppress
+from unittest.mock import patch
 
 import pytest
 
-from ska.agent.links import Prospects
+from ska.agent.links import Prospects, uptime
 from ska.agent.metrics import Metrics
-from ska.agent.upkeep import Upkeep
+from ska.agent.upkeep import ROUTINE_SECONDS, Upkeep
 from ska.device.following import Follower
 from ska.device.home.folder import Home
 from ska.errors import Unavailable
@@ -20,7 +23,7 @@ from tests.harness import agree
 
 
 @contextmanager
-def keeping(device, watch, peers=()):
+def keeping(device, watch, peers=(), **options):
     calls, prospects, loop = Counter(), Prospects(), asyncio.new_event_loop()
 
     def counted(name, work):
@@ -28,7 +31,7 @@ def keeping(device, watch, peers=()):
 
     for name, work in (("watch", watch), ("sync", device.sync), ("renew", device.renew)):
         counted(name, work)
-    upkeep = Upkeep(device, prospects, Metrics())
+    upkeep = Upkeep(device, prospects, Metrics(), **options)
     upkeep.want(peers)
     task = loop.create_task(upkeep.run())
 
@@ -57,11 +60,38 @@ def hang():
 
 @pytest.mark.parametrize("watch", [lambda: True, lambda: False, refuse])
 def test_no_answer_to_a_watch_and_no_unknown_peer_makes_the_agent_spin(deploy, watch):
-    began = time.monotonic()
-    with keeping(deploy().enrol("alice"), watch, ["nobody"]) as (_, prospects, calls):
+    alice, began = deploy(link_lifetime=120).enrol("alice"), time.monotonic()
+    with keeping(alice, watch, ["nobody"]) as (_, prospects, calls):
         wait_for(lambda: calls["watch"] >= 3 and "is unknown" in prospects.obstacle("nobody"))
     assert max(calls.values()) <= 5 + time.monotonic() - began
     assert not prospects.refusals
+
+
+def test_a_watch_that_fails_once_costs_no_sync_and_news_of_a_few_peers_one_call(deploy):
+    site = deploy(link_lifetime=120)
+    alice, bob = site.enrol("alice"), site.enrol("bob")
+    agree(alice, bob)
+    answers, counters = queue.SimpleQueue(), "SELECT counter FROM devices WHERE name = 'alice'"
+    with (
+        patch.object(Upkeep, "_routine_at", return_value=math.inf),
+        keeping(alice, lambda: answers.get()()) as (_, prospects, calls),
+    ):
+        wait_for(lambda: calls["watch"] == 1)
+        answers.put(refuse)
+        wait_for(lambda: calls["watch"] == 2)
+        assert calls["sync"] == 1
+        [(before,)] = site.query(counters)
+        site.server.revoke("bob")
+        answers.put(lambda: True)
+        wait_for(lambda: "bob" in prospects.refusals)
+        assert site.query(counters) == [(before + 1,)]
+
+
+def test_agents_that_sync_at_one_moment_do_not_stay_in_step(deploy):
+    alice = deploy().enrol("alice")
+    waits = [Upkeep(alice, Prospects(), None)._routine_at() - uptime() for _ in range(200)]
+    assert min(waits) < ROUTINE_SECONDS / 4
+    assert ROUTINE_SECONDS / 2 < max(waits) <= ROUTINE_SECONDS
 
 
 def test_a_revocation_that_another_process_hears_is_not_missed(deploy):
