@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import select
 import socket
 import ssl
 from collections import Counter
@@ -88,9 +89,7 @@ class Listener:
 
     async def __aexit__(self, *_: object) -> None:
         """Answer the requests under way, for up to `grace` seconds."""
-        self._stopping = True
-        self._loop.remove_reader(self._socket)
-        self._socket.close()
+        self.stop_accepting()
         for connection in [each for each in self._open if not each.busy]:
             self._drop(connection)
         with suppress(TimeoutError):
@@ -99,6 +98,13 @@ class Listener:
                     await asyncio.sleep(0.01)
         for connection in list(self._open):
             self._drop(connection)
+
+    def stop_accepting(self) -> None:
+        """From now on, each answer also closes its connection."""
+        if not self._stopping:
+            self._stopping = True
+            self._loop.remove_reader(self._socket)
+            self._socket.close()
 
     def note(self, trouble: str, client: str, cause: str = "") -> None:
         """Count each time, and log once a second: a stranger can cause these at will."""
@@ -172,6 +178,9 @@ class Listener:
                     connection.client = arrival.client
                     self.count_in(connection)
             tls = await peek(sock, tls) if callable(tls) else tls
+            # In a rush, handshakes with clients that gave up in the queue would keep it long.
+            if tls and _has_hung_up(sock):
+                raise ConnectionResetError
             timeout = _HANDSHAKE_SECONDS if tls else None
             handshakes.accepted.set(sock)
             await self._loop.connect_accepted_socket(
@@ -290,6 +299,12 @@ def server_context(ca: str, credential: str | os.PathLike[str]) -> ssl.SSLContex
     context.load_verify_locations(cadata=ca)
     context.load_cert_chain(credential)
     return context
+
+
+def _has_hung_up(sock: socket.socket) -> bool:
+    poll = select.poll()
+    poll.register(sock, select.POLLRDHUP)
+    return bool(poll.poll(0))
 
 
 def _explain(error: OSError) -> str:

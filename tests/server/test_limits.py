@@ -379,6 +379,20 @@ def test_failed_handshakes_are_logged_with_their_cause_and_counted(metered, depl
     assert "hunter2" not in process.log.read_text()
 
 
+def test_a_client_that_gave_up_in_the_queue_gets_no_handshake(metered):
+    site, hello = metered().start(), ssl.MemoryBIO()
+    with pytest.raises(ssl.SSLWantReadError):
+        probe_context(site.path).wrap_bio(ssl.MemoryBIO(), hello).do_handshake()
+    [worker] = workers(site.nodes[0])
+    worker.suspend()
+    wait_for(lambda: worker.status() == psutil.STATUS_STOPPED)
+    with tcp(site) as connection:
+        connection.sendall(hello.read())
+        connection.shutdown(socket.SHUT_WR)
+        worker.resume()
+        assert until_closed(connection) == b""
+
+
 def test_exchanges_that_wait_for_a_reader_of_the_store_hold_up_no_call(deploy):
     site, sent = deploy(nodes=1).start(), []
     alice = site.enrol("alice")

@@ -1,5 +1,6 @@
 """Watches, against a real `ska serve`."""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -7,7 +8,8 @@ import pytest
 
 from ska.common.addresses import free_port
 from ska.errors import Unavailable
-from ska.protocol.envelope import PATH, WATCH_SECONDS
+from ska.protocol.envelope import PATH, WATCH_SECONDS, Status
+from ska.server.http.watches import Watches
 from tests.harness import agree
 from tests.harness.commands import ska_json
 from tests.harness.transports import Through
@@ -57,6 +59,26 @@ def test_each_offer_in_a_row_wakes_its_collector(pool, metered):
         peer.session("alice")
         assert watch.result(WOKEN)
         wait_for_metric(site, 0, "ska_watches")
+
+
+def test_a_change_of_rules_wakes_a_watch_that_read_the_store_just_before_it(deploy):
+    site = deploy()
+    watches = Watches(site.server.directory, 2)
+
+    def era():
+        return site.query("SELECT era FROM ska_meta")[0][0]
+
+    async def hold():
+        polling, old = asyncio.create_task(watches.poll()), era()
+        site.server.group_deny("default", "default")
+        with watches.hold(b"current", b"", era()) as current:
+            for _ in range(2):
+                with watches.hold(b"late", b"", old) as late:
+                    assert await asyncio.wait_for(late, WOKEN) is Status.CHANGED
+            assert not current.done()
+        polling.cancel()
+
+    asyncio.run(hold())
 
 
 def test_watches_have_their_own_budget_and_take_no_thread(pool, metered):

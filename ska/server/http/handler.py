@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from contextlib import suppress
 from functools import partial
 
 from aiohttp import web
@@ -19,7 +18,7 @@ from ska.server.http.health import Health
 from ska.server.http.metrics import Tally
 from ska.server.http.queue import Queue
 from ska.server.http.watches import Watches
-from ska.server.service.answers import Admitted, Service
+from ska.server.service.answers import Admitted, Quiet, Service
 from ska.server.service.dispatch import Answer
 from ska.server.service.door import OPENING_BYTES, Visit
 from ska.server.service.throttle import Busy
@@ -94,22 +93,20 @@ class Handler:
         else:
             visit = door.open(body)
         visit = visit._replace(origin=facts["client"])
-        answer = await self._answer(visit)
-        if answer.outcome == Status.QUIET:
-            with (
-                self._watches.hold(visit.holder.device_id, visit.sender) as news,
-                set_aside(request),
-            ):
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(news.wait(), envelope.WATCH_SECONDS)
-                answer = await self._answer(visit)
+        answer = await self._answer(request, visit)
         facts.update(device=answer.device, operation=answer.operation, outcome=answer.outcome)
         return web.Response(body=answer.body)
 
-    async def _answer(self, visit: Visit) -> Answer:
+    async def _answer(self, request: web.BaseRequest, visit: Visit) -> Answer:
         begun = await self._calls.run(visit.sender, partial(self._service.begin, visit))
         if isinstance(begun, Admitted):
             return await self._exchanges.run(visit.sender, partial(self._service.finish, begun))
+        if isinstance(begun, Quiet):
+            with (
+                self._watches.hold(visit.holder.device_id, visit.sender, begun.meta.era) as status,
+                set_aside(request),
+            ):
+                return self._service.end_watch(begun, await status)
         return begun
 
     async def _read(self, request: web.BaseRequest, client: str, certified: bool) -> bytes:

@@ -93,6 +93,8 @@ async def _serve(
                 async with asyncio.timeout(_REPORT_SECONDS if tally.is_wanted else None):
                     await stop.wait()
         polling.cancel()
+        # First, or each watch that is answered would come straight back.
+        door.stop_accepting()
         await watches.end(_WATCH_GRACE_SECONDS)
 
 

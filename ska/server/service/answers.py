@@ -25,6 +25,14 @@ class Admitted(NamedTuple):
     request: Request | Rejoiner
 
 
+class Quiet(NamedTuple):
+    """A watch for which there is no news yet."""
+
+    visit: Visit
+    meta: MetaRow
+    device: str
+
+
 class Service:
     def __init__(self, directory: Directory, observer: Observer = NOBODY) -> None:
         self.door = Door(directory)
@@ -43,14 +51,16 @@ class Service:
         begun = self.begin(
             (door.open_without_pass if door.lacks_pass(request) else door.open)(request)
         )
+        if isinstance(begun, Quiet):
+            return self.end_watch(begun, Status.QUIET)
         return self.finish(begun) if isinstance(begun, Admitted) else begun
 
-    def begin(self, visit: Visit) -> Answer | Admitted:
+    def begin(self, visit: Visit) -> Answer | Admitted | Quiet:
         """The quick half of `answer`, which is all that most requests need."""
         with audit.acting("", visit.origin):
             return self._begin(visit)
 
-    def _begin(self, visit: Visit) -> Answer | Admitted:
+    def _begin(self, visit: Visit) -> Answer | Admitted | Quiet:
         meta, message = self.door.hear(visit), visit.letter.message
         if message == envelope.WATCH:
             self.throttle.admit(visit.sender, 1)
@@ -86,6 +96,11 @@ class Service:
                 meta = self.door.hear(visit)
         return answer._replace(body=self.door.seal(visit, meta, Status.ANSWERED, answer.body))
 
+    def end_watch(self, watch: Quiet, status: Status) -> Answer:
+        """Read no store: the answer is only a hint, and the device's next watch looks afresh."""
+        body = self.door.seal(watch.visit, watch.meta, status)
+        return Answer(body, watch.device, "watch", status)
+
     def _rejoin(self, visit: Visit, rejoiner: Rejoiner) -> Answer:
         try:
             return Answer(rejoiner.answer(self._granter), rejoiner.terms.name, "rejoin", calls.OK)
@@ -93,7 +108,7 @@ class Service:
             body = messages.create_refusal(rejoiner.mac_key, visit.letter.message, refusal.reason)
             return Answer(body, rejoiner.terms.name, "rejoin", refusal.reason)
 
-    def _watch(self, visit: Visit, meta: MetaRow) -> Answer:
+    def _watch(self, visit: Visit, meta: MetaRow) -> Answer | Quiet:
         with self._directory.store.reading() as records:
             device = records.devices.get(visit.holder.device_id)
             quiet = (
@@ -102,10 +117,8 @@ class Service:
                 and device.status != REVOKED
                 and not records.notices.first(device.id, 1)
             )
-        status = Status.QUIET if quiet else Status.CHANGED
-        return Answer(
-            self.door.seal(visit, meta, status), device.name if device else "", "watch", status
-        )
+        watch = Quiet(visit, meta, device.name if device else "")
+        return watch if quiet else self.end_watch(watch, Status.CHANGED)
 
     def _unrecognised(self, visit: Visit, meta: MetaRow) -> Answer:
         """The pass is ours, so its holder may hear why its message is not."""
