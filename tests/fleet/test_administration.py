@@ -207,6 +207,15 @@ def test_hub_and_spokes_change_live_and_other_links_stay(operator):
     agree(two, hub)
 
 
+def test_many_members_change_in_batches_and_an_error_says_which_are_done(site, monkeypatch):
+    monkeypatch.setattr("ska.common.operator.commands._MEMBERS_AT_ONCE", 2)
+    names = [site.enrol(name).name for name in "abcde"]
+    with pytest.raises(InputError, match="names before c are done; for the rest: x is unknown"):
+        site.server.group_add("lab", ["a", "b", "c", "x", "e"])
+    assert site.server.group_add("lab", names) == names[2:]
+    assert site.server.group_remove("lab", names) == names
+
+
 def test_a_group_shortens_its_links_and_a_restore_keeps_the_later_rule(site, pair):
     alice, bob = pair
     agree(alice, bob)

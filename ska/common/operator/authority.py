@@ -86,7 +86,7 @@ class Authority:
         }
         file, key = self._current()
         self._sign_again(file, key, file.charter.keys)
-        lacking = sorted(wanted.intersection(self.unsigned()))
+        lacking = sorted(wanted.intersection(self.unsigned())) if wanted else []
         for each in sorted(wanted.difference(lacking)):
             listed = self._desk.ask(admin.ListDevices("", 1, each.name, "", ""), admin.DevicePage)
             if each not in [(device.name, device.fingerprint) for device in listed.devices]:

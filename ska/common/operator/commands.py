@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 from ska.common.files import StrPath
 from ska.common.operator.desk import Desk
 from ska.common.operator.tunnels import Tunnel, pair_up
-from ska.errors import InputError, Malformed
+from ska.errors import InputError, Malformed, SkaError
 from ska.protocol import admin, names
 from ska.protocol.admin import Changed, DeviceInfo, Event, GroupInfo, Order, Role, TokenInfo
 
@@ -21,6 +21,7 @@ STATUSES = "invited", "expired", "active", "suspended", "revoked", "waiting", "d
 MAX_USES = 1_000_000
 MAX_SECONDS = 3650 * 86_400
 _PAGE = 500
+_MEMBERS_AT_ONCE = 400
 # Between two batches, for the calls that wait for the store.
 _TURN_SECONDS = 0.02
 
@@ -143,10 +144,10 @@ class Operator:
         return sorted(admitted + batch)
 
     def group_add(self, group: str, devices: Iterable[str]) -> list[str]:
-        return self._change(admin.SetMembers(_group(group), _devices(devices), present=True))
+        return self._set_members(_group(group), _devices(devices), present=True)
 
     def group_remove(self, group: str, devices: Iterable[str]) -> list[str]:
-        return self._change(admin.SetMembers(_group(group), _devices(devices), present=False))
+        return self._set_members(_group(group), _devices(devices), present=False)
 
     def group_allow(self, one: str, other: str) -> list[str]:
         return self._change(admin.SetRule(_group(one), _group(other), allowed=True))
@@ -226,6 +227,18 @@ class Operator:
 
     def _change(self, request: object) -> list[str]:
         return list(self._desk.ask(request, Changed).names)
+
+    def _set_members(self, group: str, devices: tuple[str, ...], *, present: bool) -> list[str]:
+        changed = self._change(admin.SetMembers(group, devices[:_MEMBERS_AT_ONCE], present))
+        for done in range(_MEMBERS_AT_ONCE, len(devices), _MEMBERS_AT_ONCE):
+            time.sleep(_TURN_SECONDS)
+            batch = devices[done : done + _MEMBERS_AT_ONCE]
+            try:
+                changed += self._change(admin.SetMembers(group, batch, present))
+            except SkaError as error:
+                error.args = (f"the names before {batch[0]} are done; for the rest: {error}",)
+                raise
+        return changed
 
     def _write(self, order: Order, targets: Mapping[str, StrPath | BinaryIO]) -> "list[Made]":
         from ska.common.operator.inviting import Inviter

@@ -35,9 +35,7 @@ class Local:
             # Calls go on while the vault is away, so a revocation must not wait for it.
             if not (revokes := isinstance(request, admin.Revoke | admin.RevokeToken)):
                 store.unlock()
-            answer = store.decide(
-                lambda records: requests.change(records, directory, Actor(), request)
-            )
+            answer = store.decide(requests.plan(directory, Actor(), request))
             if revokes:
                 with suppress(Unavailable):
                     store.unlock()

@@ -1,5 +1,7 @@
 """Carrying out an operator's request, whether it came by a call or from the directory."""
 
+from collections.abc import Callable
+
 from ska.errors import Malformed
 from ska.protocol import admin
 from ska.server.admin import grouping, listing, revoking, signing
@@ -43,8 +45,22 @@ def read(directory: Directory, actor: Actor, request: object) -> object:
     raise Malformed
 
 
-def change(records: Records, directory: Directory, actor: Actor, request: object) -> admin.Changed:
-    """If this raises, the caller must undo what it has written."""
+def plan(directory: Directory, actor: Actor, request: object) -> Callable[[Records], admin.Changed]:
+    """Do a change's long reading, and return the work for its transaction.
+
+    If that work raises, the caller must undo what it has written.
+    """
+    misnamed = []
+    if isinstance(request, admin.Revoke) and actor.role is admin.Role.ADMIN:
+        with directory.store.reading() as records:
+            if records.devices.holder_of(request.name) is None:
+                misnamed = records.devices.misnamed(request.name)
+    return lambda records: _change(records, directory, actor, request, misnamed)
+
+
+def _change(
+    records: Records, directory: Directory, actor: Actor, request: object, misnamed: list[object]
+) -> admin.Changed:
     actor.check(request)
     records.decisions.meta(lock=True)
     now = directory.now()
@@ -54,7 +70,7 @@ def change(records: Records, directory: Directory, actor: Actor, request: object
 
             changed = invites.record(records, directory, actor, request)
         case admin.Revoke():
-            changed = revoking.revoke(records, actor, request, now)
+            changed = revoking.revoke(records, actor, request, misnamed, now)
         case admin.RevokeToken():
             changed = revoking.revoke_token(records, actor, request.token, now)
         case admin.Confirm():

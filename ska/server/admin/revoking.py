@@ -11,7 +11,9 @@ from ska.server.store.rows import ACTIVE, REVOKED, DeviceRow
 from ska.server.store.tables import DamagedRecord
 
 
-def revoke(records: Records, actor: Actor, request: admin.Revoke, now: int) -> list[str]:
+def revoke(
+    records: Records, actor: Actor, request: admin.Revoke, misnamed: list[object], now: int
+) -> list[str]:
     """Revoke whatever goes by the name: its holder, a damaged row, a request to rejoin."""
     name, devices = request.name, records.devices
     rows: list[DeviceRow] = []
@@ -35,7 +37,7 @@ def revoke(records: Records, actor: Actor, request: admin.Revoke, now: int) -> l
             records.announce_revocation(known, now)
             records.decisions.new_era()
     if not rows:
-        if not (lost := _revoke_lost(records, actor, name, now)):
+        if not (lost := _revoke_lost(records, actor, name, misnamed, now)):
             if devices.revoked_as(name) or records.decisions.revoked_keys(name, 1):
                 return []
             raise InputError(f"{name} is unknown; see `ska devices`")
@@ -64,9 +66,11 @@ def revoke_token(records: Records, actor: Actor, typed: str, now: int) -> list[s
     return revoked
 
 
-def _revoke_lost(records: Records, actor: Actor, name: str, now: int) -> list[DeviceRow]:
+def _revoke_lost(
+    records: Records, actor: Actor, name: str, misnamed: list[object], now: int
+) -> list[DeviceRow]:
     """The store has no sound row for these, so nothing says how far their roles reach."""
-    lost = records.devices.revoke_damaged(name, now)
+    lost = records.devices.revoke_damaged(name, misnamed, now)
     for row in records.rejoins.named(name):
         bare = DeviceRow(row.device, name, REVOKED, "", row.terms, now, now, role=row.role)
         lost.append(bare._replace(fingerprint=identity.fingerprint(row.identity)))

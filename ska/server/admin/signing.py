@@ -55,10 +55,9 @@ def put_warrants(records: Records, request: admin.PutWarrants, now: int) -> list
 
 def unsigned(records: Records, after: bytes) -> admin.UnsignedPage:
     page = next(records.devices.rows.pages(after=[after]), [])
-    rows = (row for row, sound, _ in page if sound and row.status in (ACTIVE, SUSPENDED))
+    rows = [row for row, sound, _ in page if sound and row.status in (ACTIVE, SUSPENDED)]
     found = (
         admin.Unsigned(row.id, row.name, row.fingerprint)
-        for row in rows
-        if not records.cards.has_card(row)
+        for row in records.cards.without_card(rows)
     )
     return admin.UnsignedPage(tuple(found), page[-1].row.id if page else b"")

@@ -21,17 +21,18 @@ class Errand:
         """A request that only reads is answered here, so that it holds up no writer."""
         if call.request not in admin.REQUESTS:
             raise Malformed
-        self._request = unpack(admin.REQUESTS[call.request][0], call.arguments)
-        self._directory, self._actor = directory, Actor(caller)
-        self.changes = admin.changes(self._request)
+        request, actor = unpack(admin.REQUESTS[call.request][0], call.arguments), Actor(caller)
+        self.changes = admin.changes(request)
         self._outcome = b""
-        if not self.changes:
-            self._outcome = _outcome(lambda: requests.read(directory, self._actor, self._request))
+        if self.changes:
+            self._change = requests.plan(directory, actor, request)
+        else:
+            self._outcome = _outcome(lambda: requests.read(directory, actor, request))
 
     def finish(self, records: Records) -> bytes:
         def change() -> object:
             with records.attempt():
-                return requests.change(records, self._directory, self._actor, self._request)
+                return self._change(records)
 
         return self._outcome or _outcome(change)
 

@@ -47,9 +47,15 @@ class Cards:
         return Card(chain, keys.attestation) if (chain := self.chain(device.warrants)) else None
 
     def has_card(self, device: DeviceRow) -> bool:
-        ids = split(device.warrants)
-        found = self.warrants.survey(f"id IN ({tables.marks(ids)})", *ids) if ids else []
-        return bool(ids) and sum(each.sound for each in found) == len(ids)
+        return not self.without_card([device])
+
+    def without_card(self, page: Sequence[DeviceRow]) -> list[DeviceRow]:
+        chains = [split(row.warrants) for row in page]
+        wanted = list({each for ids in chains for each in ids})
+        held = {row.id for row in self.warrants.among(wanted)} if wanted else set()
+        return [
+            row for row, ids in zip(page, chains, strict=True) if not (ids and held.issuperset(ids))
+        ]
 
     def replaced_by(self, device: DeviceRow) -> tuple[bytes, ...]:
         chain = self.chain(device.warrants)

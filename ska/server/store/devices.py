@@ -175,13 +175,19 @@ class Devices:
             erased = row._replace(generation=0, secrets=b"")
         self.rows.replace(row, erased._replace(status=REVOKED, last_reply=b"", ended=ended))
 
-    def revoke_damaged(self, name: str, now: int) -> list[DeviceRow]:
-        """Put a bare revoked row in place of each damaged one of this name."""
-        # The damage may be to the name, which the terms have too, after two ids.
+    def misnamed(self, name: str) -> list[object]:
+        """Return the ids of rows that have the name only in their terms. This reads every row."""
+        # It comes after two ids there.
         field, start = join(name.encode()), len(join(bytes(ID_BYTES), bytes(ID_BYTES))) + 1
-        where = f"name = ? OR substr(terms, {start}, {len(field)}) = ?"
-        bare = []
-        for each in self.rows.survey(where, name, field):
+        where = f"substr(terms, {start}, {len(field)}) = ? AND name <> ?"
+        return [each.row.id for each in self.rows.survey(where, field, name)]
+
+    def revoke_damaged(self, name: str, misnamed: Sequence[object], now: int) -> list[DeviceRow]:
+        """Put a bare revoked row in place of each damaged one of this name."""
+        found, bare = self.rows.survey("name = ?", name), []
+        for device_id in misnamed:
+            found += self.rows.checked(device_id)
+        for each in found:
             if not each.sound and self.name_of(each) == name:
                 self.rows.remove(each.row)
                 row = DeviceRow(each.row.id, name, REVOKED, "", b"", now, now, now)

@@ -43,5 +43,6 @@ class Notices:
         return int(self._cursor.query("SELECT COALESCE(MAX(id), 0) FROM notices")[0][0])
 
     def devices_after(self, notice_id: int) -> set[bytes]:
-        sql = "SELECT DISTINCT device FROM notices WHERE id > ?"
+        # With DISTINCT, SQLite would read the whole index of devices at each poll.
+        sql = "SELECT device FROM notices WHERE id > ?"
         return {row[0] for row in self._cursor.query(sql, notice_id)}
