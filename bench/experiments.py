@@ -29,6 +29,7 @@ EXPERIMENTS = {
     "traffic": ("bench.traffic.command", "count what SKA sends to its key server"),
     "primitives": ("bench.primitives", "time KEMs and signatures"),
     "agent": ("bench.agent", "time key delivery through the agent"),
+    "fleet": ("bench.fleet.command", "keep a large fleet in step, and size a larger one"),
     "peers": ("bench.baselines.command", "measure other systems beside SKA"),
 }
 

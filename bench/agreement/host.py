@@ -68,7 +68,7 @@ class Host:
         if argon2:
             cost = map(int, argon2.split("/"))
             changes["argon2"] = dict(zip(("passes", "memory_kib", "lanes"), cost, strict=True))
-        _edit(folder / config.FILE, changes)
+        edit_settings(folder / config.FILE, changes)
         self._server = self._stack.enter_context(Server.open(folder, authority=authority))
         settings = config.load(folder)
 
@@ -124,7 +124,7 @@ def digest(key: bytes) -> str:
     return hashlib.sha256(key).hexdigest()
 
 
-def _edit(file: Path, changes: dict[str, Any]) -> None:
+def edit_settings(file: Path, changes: dict[str, Any]) -> None:
     def toml(value: object) -> str:
         if isinstance(value, dict):
             return "{" + ", ".join(f"{toml(k)} = {toml(v)}" for k, v in value.items()) + "}"

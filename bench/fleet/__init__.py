@@ -1,0 +1,1 @@
+"""`bench fleet`: many real devices, kept in step by real key servers."""
