@@ -214,7 +214,7 @@ class Reader:
 
     def keystone(self) -> SavedKeystone | None:
         """Return None for a backup of format 1."""
-        for kind, page in self._pages():
+        for kind, page in self._pages(_KEYSTONE):
             match kind, page:
                 case b"keystone", [
                     {"secret": bytes(secret), "pointer": bytes(at), "epoch": int(epoch)}
@@ -226,14 +226,14 @@ class Reader:
         return None
 
     def table(self, table: tables.Table[tables.R]) -> Iterator[list[tables.R]]:
-        for kind, page in self._pages():
+        for kind, page in self._pages(wanted := table.name.encode()):
             if kind in (_DEVICES, _EVENTS):
                 return
-            if kind == table.name.encode():
+            if kind == wanted:
                 yield self._typed(table, page)
 
     def devices(self) -> Iterator[list[SavedDevice]]:
-        for kind, page in self._pages():
+        for kind, page in self._pages(_DEVICES):
             if kind == _EVENTS:
                 return
             if kind != _DEVICES:
@@ -245,7 +245,7 @@ class Reader:
             yield saved
 
     def events(self) -> Iterator[list[EventRow]]:
-        for kind, page in self._pages():
+        for kind, page in self._pages(_EVENTS):
             if kind == _EVENTS:
                 yield self._typed(tables.AUDIT, [{"id": 0, "hour": None} | row for row in page])
 
@@ -290,7 +290,8 @@ class Reader:
         except (Malformed, ValueError, TypeError):
             raise self._damaged() from None
 
-    def _pages(self) -> Iterator[tuple[bytes, list[Named]]]:
+    def _pages(self, wanted: bytes) -> Iterator[tuple[bytes, list[Named]]]:
+        """Pages of other kinds are authenticated, and come with no rows."""
         self._stream.seek(self._start)
         for position in itertools.count():
             associated = join(self._checksum, number(position))
@@ -300,14 +301,17 @@ class Reader:
                     break
                 if kind not in _KINDS:
                     raise Malformed
-                rows = list(map(_decode, encoded))
-                columns = _COLUMNS_OF_FORMAT_1[kind].split() if self._format == 1 else rows.pop(0)
-                named = [dict(zip(columns, row, strict=True)) for row in rows]
+                named = self._named(kind, encoded) if kind == wanted else []
             except (AuthenticationFailed, Malformed, ValueError, LookupError):
                 raise self._damaged() from None
             yield kind, named
         if self._stream.read(1):
             raise self._damaged()
+
+    def _named(self, kind: bytes, encoded: list[bytes]) -> list[Named]:
+        rows = list(map(_decode, encoded))
+        columns = _COLUMNS_OF_FORMAT_1[kind].split() if self._format == 1 else rows.pop(0)
+        return [dict(zip(columns, row, strict=True)) for row in rows]
 
     def _frame(self) -> bytes:
         length = int.from_bytes(self._stream.read(4))
