@@ -59,7 +59,8 @@ class ServerProcess:
                 # The files are read each time, as a server with a new CA writes them as it starts.
                 with suppress(httpx.TransportError):
                     context = probe_context(self._path)
-                    if httpx.get(self.url + "/health", verify=context, trust_env=False).is_success:
+                    url, left = self.url + "/health", max(deadline - time.monotonic(), 1)
+                    if httpx.get(url, verify=context, trust_env=False, timeout=left).is_success:
                         return
                 time.sleep(0.02)
             last = self.log.read_text().strip().rpartition("\n")[2]

@@ -385,7 +385,7 @@ def test_a_client_that_gave_up_in_the_queue_gets_no_handshake(metered):
         probe_context(site.path).wrap_bio(ssl.MemoryBIO(), hello).do_handshake()
     [worker] = workers(site.nodes[0])
     worker.suspend()
-    wait_for(lambda: worker.status() == psutil.STATUS_STOPPED)
+    wait_for(lambda: worker.status() == psutil.STATUS_STOPPED, "the worker to stop")
     with tcp(site) as connection:
         connection.sendall(hello.read())
         connection.shutdown(socket.SHUT_WR)
