@@ -87,7 +87,7 @@ def newest(raw: bytes) -> Version | None:
     whole = []
     for head in {raw[:_SECTOR], raw[_BLOCK : _BLOCK + _SECTOR]}:
         generation, slot, room, length, tip_length = _FIELDS.unpack_from(head, _CHECK_BYTES)
-        if slot < 2 and length <= room and len(raw) == _HEADS + 2 * room:
+        if generation < 2**63 and slot < 2 and length <= room and len(raw) == _HEADS + 2 * room:
             body, tip = raw[_HEADS + slot * room :][:length], head[_TIP_AT:][:tip_length]
             found = _version(generation, slot, room, body, hashlib.sha256(body).digest(), tip)
             whole += [found] * found.head.startswith(head)
