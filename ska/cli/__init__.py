@@ -5,7 +5,7 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import ska
 from ska.errors import SkaError
@@ -43,6 +43,27 @@ COMMANDS = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    """Keeps its options in a group, which prints the same.
+
+    Outside one, argparse tries out the help of each, and imports so much to do it that
+    `ska session` takes a third longer.
+    """
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(add_help=False, **settings)
+        self._options = self.add_argument_group("options")
+        self.add_argument("-h", "--help", action="help", help="show this help message and exit")
+
+    def add_argument(self, *names: str, **settings: Any) -> argparse.Action:
+        if names[0].startswith("-"):
+            return self._options.add_argument(*names, **settings)
+        return super().add_argument(*names, **settings)
+
+    def add_mutually_exclusive_group(self, **settings: Any) -> Any:
+        return self._options.add_mutually_exclusive_group(**settings)
+
+
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     if not argv or argv[0] not in COMMANDS:
         top = argparse.ArgumentParser(
@@ -60,7 +81,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     module_name, summary = COMMANDS[name]
     module = importlib.import_module(f"ska.cli.{module_name}")
     description = f"{summary[0].upper()}{summary[1:]}."
-    parser = argparse.ArgumentParser(prog=f"ska {name}", description=description)
+    parser = _Parser(prog=f"ska {name}", description=description)
     getattr(module, f"{name}_options")(parser)
     parser.set_defaults(run=getattr(module, name), usage_error=parser.error)
     return parser.parse_args(argv[1:])

@@ -102,7 +102,7 @@ def test_a_key_on_a_live_link_imports_no_http_client(live):
     done = subprocess.run([*argv, "--home", alice.home], capture_output=True, text=True, check=True)
     imported = {line.split()[-1] for line in done.stderr.splitlines()}
     assert "ska.protocol.tree" in imported
-    assert not imported & {"httpx", "ssl", "socket", "sqlite3", "nacl", "argon2"}
+    assert not imported & {"httpx", "ssl", "socket", "sqlite3", "nacl", "argon2", "inspect"}
 
 
 def test_a_server_that_is_down_or_foreign_costs_no_invite(live, tmp_path):
