@@ -20,7 +20,7 @@ from bench.session import Session
 from ska import Device
 from ska.agent.consumers.keys import MAX_PER_REQUEST
 from ska.agent.throwaway import AgentProcess
-from ska.common import files
+from ska.device.home.slots import Slotted, Version
 from ska.errors import SkaError
 from ska.server.throwaway import throwaway
 
@@ -97,12 +97,14 @@ def run(args: argparse.Namespace, session: Session) -> None:
 
 
 def _durable_write_ms(scratch: Path) -> float:
-    """The floor under each request: what a home's write takes on this disk."""
+    """The floor under each request: what a key's write takes on this disk."""
     samples = []
-    with files.Locked(scratch) as locked:
+    version = Version.first(bytes(1024), b"")
+    with Slotted(scratch) as folder:
+        folder.replace({"probe": version.image(at_rest=True)})
         for _ in range(_WRITES):
             began = time.perf_counter()
-            locked.replace({"probe": bytes(1024)})
+            folder.rewrite("probe", version, version)
             samples.append(1000 * (time.perf_counter() - began))
     return stats.median(samples).value
 

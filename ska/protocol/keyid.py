@@ -35,8 +35,9 @@ def spell(head: bytes, tag: bytes) -> str:
 
 def read_hex(text: str) -> bytes:
     """Return the bytes of pasted hexadecimal, or none if it is anything else."""
+    digits = text.replace("-", "")
     try:
-        return bytes.fromhex(_DRESSING.sub("", text.replace("-", "")))
+        return bytes.fromhex(digits if digits.isalnum() else _DRESSING.sub("", digits))
     except ValueError:
         return b""
 

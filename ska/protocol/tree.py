@@ -8,6 +8,7 @@ order, and never share a first leaf, so a search by bytes stops short of the sec
 """
 
 import hmac
+import struct
 from bisect import bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -26,6 +27,7 @@ MAX_BATCH = 100_000
 MAX_SKEW = 300
 NODE_BYTES = 4 + KEY_BYTES
 
+_SALT = struct.Struct(">I")
 _CHILDREN = join(labels.CHILDREN)
 # Each lacks only the head of a key id, whose length is fixed.
 _KEY, _TAG = (
@@ -73,12 +75,11 @@ class Link(NamedTuple):
     ) -> tuple["Link", list[SessionKey]]:
         nodes = self._unpack()
         first = LEAVES - self.unissued
-        fresh = random(4 * count)
+        fresh = random(_SALT.size * count)
         keys = []
-        for n in range(count):
-            leaf = _take(nodes, first + n)
-            salt = int.from_bytes(fresh[4 * n : 4 * n + 4])
-            head = keyid.make_head(self.id, first + n, length, salt)
+        for index, (salt,) in enumerate(_SALT.iter_unpack(fresh), first):
+            leaf = _take(nodes, index)
+            head = keyid.make_head(self.id, index, length, salt)
             name = keyid.spell(head, expand(leaf, _TAG + head, keyid.TAG_BYTES))
             keys.append(SessionKey(name, expand(leaf, _KEY + head, length), peer, self.expires))
         return self._holding(nodes), keys

@@ -168,7 +168,7 @@ class Consumers:
     def _current(self, file: str) -> Consumer | None:
         """Ask the disk each time, so that a revocation also ends connections that are open."""
         try:
-            found = os.stat(os.path.join(self._folder.path, file))
+            found = os.stat(f"{self._folder.path}/{file}")
         except OSError:
             return None
         return self._remembered(file, found.st_ctime_ns)

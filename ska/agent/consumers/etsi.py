@@ -3,7 +3,7 @@
 import asyncio
 import json
 from binascii import b2a_base64
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 from aiohttp import web
 
@@ -62,7 +62,7 @@ async def _body(request: web.BaseRequest) -> Json:
             raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
         if request.headers.get("Expect", "").lower() == "100-continue":
             await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        async with asyncio.timeout(_BODY_SECONDS):
+        async with nullcontext() if request.content.is_eof() else asyncio.timeout(_BODY_SECONDS):
             body = json.loads((await request.read()).strip() or b"{}")
     except web.HTTPRequestEntityTooLarge:
         # Closing on unread bytes resets the connection, and the client would lose the answer.
@@ -98,13 +98,14 @@ def _number(request: web.BaseRequest, body: Json, name: str, default: int) -> in
 
 
 def _key_ids(request: web.BaseRequest, body: Json) -> list[str]:
-    entries = body.get("key_IDs", [{"key_ID": parameter(request, "key_ID")}])
+    named = parameter(request, "key_ID")
+    entries = body.get("key_IDs", [{"key_ID": named}])
     if not isinstance(entries, list) or not all(
         isinstance(entry, dict) and isinstance(entry.get("key_ID"), str) for entry in entries
     ):
         raise InputError('name the keys with ?key_ID=ID, or POST {"key_IDs": [{"key_ID": "ID"}]}')
     ids = [entry["key_ID"] for entry in entries]
-    if parameter(request, "key_ID") not in (None, *ids):
+    if named not in (None, *ids):
         raise InputError("the query and the body name different keys; name them in one place")
     return ids
 

@@ -7,6 +7,7 @@ and one set of links, so a call to the key server holds up no other.
 import asyncio
 import itertools
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple, TypeVar
 
 from ska.agent.links import WAIT_SECONDS
@@ -32,15 +33,18 @@ class Threads:
         self._free = asyncio.Semaphore(most)
 
     async def run(self, work: Callable[..., T], *args: object) -> T:
+        # A client that hangs up does not end the thread, so it must not free its place.
+        return await asyncio.shield(await self.start(work, *args))
+
+    async def start(self, work: Callable[..., T], *args: object) -> asyncio.Future[T]:
         try:
-            async with asyncio.timeout(WAIT_SECONDS):
+            async with asyncio.timeout(WAIT_SECONDS) if self._free.locked() else nullcontext():
                 await self._free.acquire()
         except TimeoutError:
             raise Unavailable("too many requests are waiting; see /health, and try again") from None
         running = in_thread(work, *args)
         running.add_done_callback(lambda _: self._free.release())
-        # A client that hangs up does not end the thread, so it must not free its place.
-        return await asyncio.shield(running)
+        return running
 
 
 class _Request(NamedTuple):
@@ -81,7 +85,8 @@ class Queues:
             if not batch:
                 continue
             try:
-                outcomes = await self._threads.run(_serve, take, [each.items for each in batch])
+                running = await self._threads.start(_serve, take, [each.items for each in batch])
+                outcomes = await running
             except Exception as error:
                 outcomes = [error] * len(batch)
             if isinstance(outcomes[-1], Unavailable):

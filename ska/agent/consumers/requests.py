@@ -32,7 +32,7 @@ def segments(request: BaseRequest) -> tuple[str, ...]:
         if request.raw_path[:1] == "/"
         else request.rel_url.raw_path
     )
-    return tuple(unquote(each) for each in path.split("/") if each)
+    return tuple(map(unquote, filter(None, path.split("/"))))
 
 
 def parameter(request: BaseRequest, name: str) -> str | None:
