@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ska.common import files
 from ska.common.documents import Damaged
-from ska.device import courier, exchanges, refusals
+from ska.device import courier, exchanges, invites, refusals
 from ska.device.home.folder import (
     CARD,
     CREDENTIAL,
@@ -200,6 +200,9 @@ def _begin(invitation: Invite, name: str, observer: Observer) -> tuple[State, Ch
     )
     trust, card, attestation = Trust(), {}, b""
     if vouching := invitation.vouching:
+        if vouching.voucher == invites.ERASED:
+            # A store that went back would enrol it, with a card that no peer accepts.
+            raise _explain(Reason.SPENT)
         # The voucher is used this once, and is not kept.
         attestation = Key(vouching.voucher).sign(
             labels.ATTESTATION, pack(Attestation(terms.deployment, name, signer.fingerprint))

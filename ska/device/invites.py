@@ -16,6 +16,8 @@ from ska.protocol import invite
 from ska.protocol.crypto.secret import KEY_BYTES, Secret
 from ska.protocol.invite import Absent, Invite, Several
 
+ERASED = Secret(bytes(KEY_BYTES))
+"""The voucher in a used invite's file."""
 _MAX_MAIL_BYTES = 8 * 1024 * 1024
 # Some mail programs quote with the writer's initials, which are base64's letters too.
 _QUOTING = re.compile(rb"(?<![^\r\n])[^\r\n]*>")
@@ -58,7 +60,7 @@ def erase_keys(path: StrPath, used: Invite) -> None:
     """
     if not used.vouching or used.prefix or read_bare(path) != used:
         return
-    blank = used.vouching._replace(voucher=Secret(bytes(KEY_BYTES)), signing=Secret(b""))
+    blank = used.vouching._replace(voucher=ERASED, signing=Secret(b""))
     if blank == used.vouching:
         return
     folder, name = os.path.split(path := os.path.realpath(path))

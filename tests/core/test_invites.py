@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from ska.device import invites
-from ska.errors import InputError
-from tests.harness import Deployment
+from ska.errors import InputError, Refused
+from tests.harness import Deployment, agree
 from tests.harness.commands import SKA, refused, ska, ska_json
 
 
@@ -181,6 +181,17 @@ def test_enrolling_erases_the_keys_of_an_invite_and_of_nothing_else(deploy):
         done = ska("enroll", kept, "--home", site.file(), *["--name", "gw1"] * (kept == token))
         assert (done.returncode, "Delete" in done.stdout) == (0, advised)
         assert kept.read_bytes() == whole
+
+
+def test_an_erased_invite_enrols_nobody_even_if_the_store_has_forgotten_its_use(deploy):
+    site = deploy()
+    file = site.invite("alice")
+    whole = file.read_bytes()
+    invites.erase_keys(file, read(whole))
+    with pytest.raises(Refused, match="already used"):
+        site.use(file)
+    file.write_bytes(whole)
+    agree(site.use(file), site.enrol())
 
 
 def test_an_invite_that_has_taken_a_used_ones_place_is_left_alone(texts, tmp_path):
