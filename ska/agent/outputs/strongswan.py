@@ -51,6 +51,8 @@ class StrongSwanOutput(Output[StrongSwan]):
         self._key: Key | None = None
         self._ppk_id = ""
         self._old: set[tuple[str, int]] = set()
+        self._old_since: dict[int, float] = {}
+        """By SA, the load that outdated it. Later ones must not put its end off."""
         self._act_at = self._loaded_at = 0.0
         self._unproved_since: float | None = None
 
@@ -115,12 +117,12 @@ class StrongSwanOutput(Output[StrongSwan]):
         now, timing = uptime(), self.settings.timing
         old = [sa for sa in sas if sa.lineage & self._old]
         self._old = {each for sa in old for each in sa.lineage}
+        self._old_since = {sa.id: self._old_since.get(sa.id, self._loaded_at) for sa in old}
         working = [sa for sa in sas if sa.established]
         _end(daemon, [sa for sa in working if not sa.ppk])
         if any(sa.ppk and sa.children and sa not in old for sa in working):
             self._unproved_since = None
-            if now > self._loaded_at + _DEFER_SECONDS:
-                _end(daemon, old)
+            _end(daemon, [sa for sa in old if now > self._old_since[sa.id] + _DEFER_SECONDS])
             return True, ""
         self._unproved_since = since = self._unproved_since or now
         if now > since + timing.max_age - timing.period:
