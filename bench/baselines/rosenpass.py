@@ -1,11 +1,13 @@
 """A hub that Rosenpass keys, with a Rosenpass process for each spoke."""
 
 from base64 import b64decode
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
+from bench import machine
 from bench.baselines.hub import Hub, Place
 from bench.baselines.programs import require, run
 from ska.agent.outputs import wg
@@ -21,9 +23,8 @@ class RosenpassHub(Hub):
         require(["rosenpass"], _REMEDY)
         super().__init__(place, tunnels)
         self.version = run(["rosenpass", "--version"]).decode().strip()
-        for name in "hub", *range(tunnels):
-            files = "--public-key", self._public(name), "--secret-key", self._secret(name)
-            run(["rosenpass", "gen-keys", *files])
+        with ThreadPoolExecutor(len(machine.usable_cores())) as pool:
+            list(pool.map(self._generate, ["hub", *range(tunnels)]))
         peers: list[str | Path] = []
         for number, spoke in enumerate(self.spokes):
             peers += "peer", "public-key", self._public(number)
@@ -41,6 +42,10 @@ class RosenpassHub(Hub):
         with suppress(FileNotFoundError, ValueError):
             return Secret(b64decode((self.folder / f"{number}.key").read_bytes()))
         return None
+
+    def _generate(self, name: object) -> None:
+        files = "--public-key", self._public(name), "--secret-key", self._secret(name)
+        run(["rosenpass", "gen-keys", *files])
 
     def _exchange(self, name: object, port: int, *peers: str | Path) -> psutil.Process:
         own = "public-key", self._public(name), "secret-key", self._secret(name)
