@@ -12,24 +12,28 @@ from typing import NamedTuple
 
 from ska import Admin, Device
 from ska.common.operator import authority_file
-from ska.device import exchanges
+from ska.device import exchanges, linking
 from ska.device.home.state import Recovery, State, Trust
 from ska.device.refusals import NeverSent
 from ska.errors import Refused, SkaError
 from ska.protocol import admin, calls, envelope, labels, messages, operations, rejoin
-from ska.protocol.claims import WIREGUARD, Claim
+from ska.protocol.claims import WIREGUARD, Claim, Claims
+from ska.protocol.claims import sign as sign_claim
 from ska.protocol.crypto.symmetric import seal, unseal
 from ska.protocol.envelope import Receipt, Status
 from ska.protocol.identity import Signed
 from ska.protocol.messages import Header, Kind
 from ska.protocol.reasons import Reason
+from ska.protocol.scheme import Terms
 from ska.protocol.structures import pack, unpack
 from ska.protocol.sync import Output
 from tests.core.support import answering, ask, change_state, opened, state_of
 from tests.fuzz.lab import Case, Hang, Snapshot, StoreSnapshot, away
+from tests.fuzz.signed import also_signed
 
 _ANSWER_SECONDS = 10
 _MOST_ANSWERS = 50
+_CLAIM = Claim(WIREGUARD, "alice", bytes(range(32)))
 
 
 class Heard(NamedTuple):
@@ -102,8 +106,8 @@ def conversation(lab):
     rekey = record(lambda device: device.rekey())
     alice.session("bob"), bob.session("alice")
     sync = record(lambda device: device.sync({"bob": [Output("wireguard", "wg0", "fresh", "")]}))
-    claim = Claim(WIREGUARD, "alice", bytes(range(32)))
-    claims = record(lambda device: device.claims([claim], [claim._replace(name="")]))
+    bob.claims([theirs := Claim(WIREGUARD, "bob", bytes(32))], [])
+    claims = record(lambda device: device.claims([_CLAIM], [theirs._replace(name="")]))
     acts = {"lookup": offer, "offer": offer, "fetch": fetch, "renew": renew, "sync": sync}
     acts |= {"papers": upgrade, "cards": upgrade, "wrap keys": rekey, "rekey": rekey}
     acts["claims"] = claims
@@ -162,6 +166,9 @@ def _requests(lab, acts):
             raise AssertionError("an authentic call got no reply") from error
         if reply.reason:
             raise Refused(reply.reason)
+        is_admin = isinstance(operations.decode(plaintext), operations.Administer)
+        if is_admin and (failure := unpack(admin.Outcome, reply.result).failure):
+            raise SkaError(failure.message)
 
     return {
         name: Case(
@@ -172,10 +179,17 @@ def _requests(lab, acts):
     }
 
 
+@also_signed
 def requests(lab):
-    return _requests(lab, conversation(lab))
+    acts = conversation(lab)
+    cases, state = _requests(lab, acts), acts["claims"].heard["claims"].state
+    # A device signs a claim only in its second call.
+    signed = sign_claim(Terms.decode(state.terms).deployment, exchanges.signer(state), _CLAIM)
+    cases["claims"].seeds.insert(0, operations.encode(Claims((_CLAIM,), (signed,), ())))
+    return cases
 
 
+@also_signed
 def admin_requests(lab):
     return _requests(lab, administration(lab))
 
@@ -229,11 +243,11 @@ def still_works(lab, home):
             device.session(peer)
 
 
-def replies(lab):
+def _reply(lab, name, act):
     """The server gives the input as often as it is asked."""
-    acts, home = conversation(lab), lab.pair[0].home
+    home = act.before[0].folder.parent
 
-    def read(name, act, plaintext):
+    def read(plaintext):
         lies = {"rekey": (), name: itertools.repeat(plaintext)}
         lab.answer = _replying(lab, home, act.replies | lies)
         try:
@@ -249,11 +263,45 @@ def replies(lab):
         finally:
             still_works(lab, home)
 
+    return Case(read, [act.heard[name].reply])
+
+
+@also_signed
+def replies(lab):
+    return {name: _reply(lab, name, act) for name, act in conversation(lab).items()}
+
+
+@also_signed
+def cards(lab):
+    """First contact by each kind of card, under a charter that is new to alice."""
+    site, (alice, _) = lab.site, lab.pair
+    site.use(site.admin().invite("carol", site.file()).file)
+    site.use(site.server.token("gw", site.file(), uses=1).file, name="gw1")
+    site.enrol("dave")
+    site.execute("DELETE FROM warrants WHERE device = (SELECT id FROM devices WHERE name = 'dave')")
+    site.server.authority.sign(dict(site.server.authority.unsigned()))
+    alice.session("bob")
+    site.use(site.invite("bob", replace=True))
+    site.server.authority.replace()
+    home, store = Snapshot(Path(alice.home, "state")), StoreSnapshot(site)
+
+    def case(use):
+        home.restore(), store.restore()
+        return _reply(lab, "lookup", _record(lab, alice.home, lambda: use(lab.open(alice.home))))
+
+    def replace(device):
+        with device._caller().turn(60):
+            linking.follow(device._caller(), "bob")
+
     return {
-        name: Case(partial(read, name, act), [act.heard[name].reply]) for name, act in acts.items()
+        "admin's": case(lambda device: device.session("carol")),
+        "token's": case(lambda device: device.session("gw1")),
+        "adopted": case(lambda device: device.session("dave")),
+        "replacing": case(replace),
     }
 
 
+@also_signed
 def admin_replies(lab):
     """A list may have any number of pages, so here the server gives the input just once."""
 
@@ -271,6 +319,7 @@ def admin_replies(lab):
     }
 
 
+@also_signed
 def rejoins(lab):
     """Both sides of a rejoin, for a stale copy of alice's home."""
     site, (alice, _) = lab.site, lab.pair
@@ -282,6 +331,7 @@ def rejoins(lab):
     waiting, applied = Snapshot(home / "state"), state_of(home).application.request
     key, device_id = rejoin.mac_key(state.recovery.secret), messages.unverified_header(applied)[1]
     request = unpack(rejoin.Request, messages.unverified_body(applied))
+    ticket_key = site.directory.key(labels.TICKET_KEY)
 
     def send(counter, body):
         message = messages.create(key, Header(Kind.REJOIN, device_id, counter), body)
@@ -304,14 +354,16 @@ def rejoins(lab):
         store.restore()
         waits(partial(send, rejoin.APPLYING, body))
 
-    def signed(data):
-        apply(
-            pack(
-                request._replace(application=exchanges.signer(state).sign(labels.APPLICATION, data))
-            )
-        )
+    def confirmed(**changes):
+        apply(pack(request._replace(**changes)))
         site.server.devices()
         site.server.confirm(["alice"])
+
+    def signed(data):
+        confirmed(application=exchanges.signer(state).sign(labels.APPLICATION, data))
+
+    def ticket(data):
+        confirmed(ticket=seal(ticket_key, labels.TICKET, data, b"", os.urandom))
 
     def answered(counter, snapshot, use, data):
         def answer(sent):
@@ -334,6 +386,7 @@ def rejoins(lab):
     return {
         "request": Case(apply, [pack(request)]),
         "application": Case(signed, [unpack(Signed, request.application).body]),
+        "ticket": Case(ticket, [unseal(ticket_key, labels.TICKET, request.ticket, b"")]),
         "opening": Case(partial(answered, rejoin.OPENING, stale, Device.sync), [opening]),
         "grant": Case(partial(answered, rejoin.APPLYING, waiting, catch_up), [grant]),
     }

@@ -27,7 +27,7 @@ from ska.protocol import (
     prekeys,
 )
 from ska.protocol.crypto.secret import Secret
-from ska.protocol.crypto.symmetric import DIGEST_BYTES, MAC_BYTES, digest, seal
+from ska.protocol.crypto.symmetric import DIGEST_BYTES, MAC_BYTES, digest, mac, seal, unseal
 from ska.protocol.encoding import join, split
 from ska.protocol.envelope import Letter
 from ska.protocol.invite import Invite
@@ -59,7 +59,7 @@ def structures(lab):
 
 
 def envelopes(lab):
-    """What anyone on the path can send to either end, and what a holder of the door key can."""
+    """What anyone on the path can send to either end, and a holder of door key or keystone."""
     site, (alice, _) = lab.site, lab.pair
     alice.session("bob")
     lab.answer = away
@@ -76,6 +76,7 @@ def envelopes(lab):
     answer = lab.serve(request)
     receipt = envelope.open_answer(door, request, answer)
     consume = partial(messages.consume_answer, key, message)
+    pass_key = site.directory.key(labels.PASS_KEY)
 
     def serve(data):
         store.restore()
@@ -83,6 +84,14 @@ def envelopes(lab):
 
     def sealed_letter(data):
         serve(join(sealed_pass, seal(door, labels.LETTER, data, sealed_pass, os.urandom)))
+
+    def holder(data):
+        sealed = seal(pass_key, labels.PASS, data, b"", os.urandom)
+        serve(envelope.create_request(sealed, door, letter, os.urandom))
+
+    def mark(data):
+        stamp = join(data, mac(site.directory.key(labels.STAMP_KEY), data))
+        sealed_letter(pack(letter._replace(stamp=stamp)))
 
     def header(data):
         claimed = messages.unverified_header(data)
@@ -107,6 +116,8 @@ def envelopes(lab):
     return {
         "request": Case(serve, [request, without_pass]),
         "letter": Case(sealed_letter, [pack(letter), pack(watch)]),
+        "pass": Case(holder, [unseal(pass_key, labels.PASS, sealed_pass, b"")]),
+        "stamp": Case(mark, [split(letter.stamp)[0]]),
         "header": Case(header, [message]),
         "answer": Case(partial(envelope.open_answer, door, request), [answer]),
         "receipt": Case(sealed_receipt, [pack(receipt)]),

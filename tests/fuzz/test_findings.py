@@ -123,6 +123,7 @@ FINDINGS = {
         ("pending rekey", "short digest", member("pending", 0, 3, to="AAAA")),
         ("pending rekey", "no secrets", member("pending", 0, 4, to=[])),
     ],
+    "slots": [("head", "last generation", lambda seed: b"\xff" * 8 + seed[8:])],
     "agent-config": [("agent.toml", "long number", setting(b"period", LONG_NUMBER))],
     "agent-files": [
         ("authority", "algorithm", member("key", to=in_pem(UNKNOWN_ALGORITHM))),
