@@ -143,6 +143,7 @@ def administration(lab):
         lambda operator: operator.confirm(),
         lambda operator: operator.authority.replace(),
         lambda operator: operator.authority.adopt(),
+        lambda operator: operator.authority.unsigned(),
         lambda operator: operator.revoke("bob"),
     ):
         act = _record(lab, home, lambda use=use: use(Admin.open(home, **options)), desk)
