@@ -1,14 +1,9 @@
 """The emulator, on this kernel and on a real netem under User-Mode Linux."""
 
 import json
-import os
-import shlex
-import shutil
-import signal
 import statistics
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -19,44 +14,15 @@ from bench.errors import BenchError
 from bench.net import Conditions, NetworkPath
 from tests.bench import measure_path
 from tests.bench.support import ended, network_state, require_emulation, wait_until
+from tests.harness import uml
 
 ROOT = Path(__file__).parents[2]
 
 
 def measure_under_uml(folder):
-    modules = sorted(Path("/usr/lib/uml/modules").glob("*/kernel"))
-    if not (shutil.which("linux.uml") and modules):
-        pytest.skip("needs User-Mode Linux: apt-get install user-mode-linux kmod")
-    init = folder / "init"
-    init.write_text(f"""#!/bin/sh
-export PATH=/usr/sbin:/usr/bin:/sbin:/bin
-mount -t proc proc /proc
-insmod {modules[-1]}/net/sched/sch_netem.ko
-insmod {modules[-1]}/drivers/net/veth.ko
-cd {shlex.quote(str(ROOT))}
-{shlex.quote(sys.executable)} -m tests.bench.measure_path
-echo o > /proc/sysrq-trigger
-sleep 10
-""")
-    init.chmod(0o755)
-    boot = "mem=256M rootfstype=hostfs rootflags=/ ro quiet con=null con0=null,fd:1"
-    log = folder / "console"
-    with log.open("w") as console:
-        # It signals its whole process group when it halts.
-        guest = subprocess.Popen(
-            ["nice", "-n", "-15", "linux.uml", *boot.split(), f"uml_dir={folder}", f"init={init}"],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=console,
-            start_new_session=True,
-            text=True,
-        )
-    try:
-        output = guest.communicate(timeout=240)[0]
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(guest.pid, signal.SIGKILL)
-    assert "MEASURED" in output, output + log.read_text()
+    modules = "net/sched/sch_netem", "drivers/net/veth"
+    output = uml.run(folder, [measure_path.__name__], modules, nice=-15)
+    assert "MEASURED" in output, output
     found = json.loads(output.partition("MEASURED")[2].splitlines()[0])
     assert found["emulator"] == "netem"
     return found
