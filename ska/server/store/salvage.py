@@ -59,6 +59,10 @@ def _connect(file: Path) -> sqlite3.Connection:
 
 
 def _rows(connection: sqlite3.Connection, table: str) -> Iterator[Named]:
+    try:
+        connection.execute(f"SELECT * FROM {table} LIMIT 0")
+    except (sqlite3.Error, UnicodeError):
+        return  # Its definition is lost, so no probe would find a row.
     sql = f"SELECT rowid, * FROM {table} WHERE rowid >= ? ORDER BY rowid LIMIT 1"
     start = failures = 0
     while failures < _PROBES_PER_STRIDE * _STRIDES and start < 2**62:
