@@ -252,8 +252,12 @@ class Postgres(Service):
             return False
         return True
 
-    def __exit__(self, *_):
-        # An immediate shutdown, unlike SIGKILL, gives back its shared memory.
+    def discard(self):
+        """End it as a crash would, but that it gives back its shared memory. Remove its data."""
         self.stop_signal = signal.SIGQUIT
         self.stop()
-        shutil.rmtree(self.directory)
+        if self.directory.exists():
+            shutil.rmtree(self.directory)
+
+    def __exit__(self, *_):
+        self.discard()

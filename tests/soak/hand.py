@@ -74,7 +74,9 @@ def _perform(devices, verb, home, *arguments):
     if home not in devices:
         devices[home] = Device.open(home, timeout=TIMEOUT)
     keys = getattr(devices[home], verb)(*arguments)
-    return keys and [(key.id, key.reveal().hex()) for key in keys]
+    if verb in ("sync", "rekey"):
+        return None
+    return [(key.id, key.reveal().hex()) for key in keys]
 
 
 def _serve():

@@ -7,7 +7,7 @@ from contextlib import suppress
 from tests.soak.hand import Failed
 
 NEIGHBOURS = 3
-BATCHES = (1, 1, 1, 10, 100)
+BATCHES = (1, 1, 10, 100, 1000)
 LOCKOUTS = ("cloned", "stale", "ahead", "spent", "revoked", "AuthenticationFailed")
 
 
@@ -35,9 +35,9 @@ class Ledger:
                 self.counts["agreed" if key == self._issued[key_id] else "mismatched"] += 1
                 self._collected.add(key_id)
 
-    def count(self, what):
+    def count(self, what, times=1):
         with self._lock:
-            self.counts[what] += 1
+            self.counts[what] += times
 
     def failed(self, failure):
         with self._lock:
@@ -54,8 +54,10 @@ class Load:
         self._random = random
         self._earlier = deque(maxlen=20)
 
-    def run(self, arrivals, done):
+    def run(self, arrivals, hurry, done):
         while not done.is_set():
+            # A trickle, unless a fault waits for it, so that a restart has the core to itself.
+            hurry.wait(1)
             try:
                 self._step(arrivals)
             except Failed as failure:
@@ -64,8 +66,12 @@ class Load:
             self._ledger.count("operations")
 
     def enrol(self, site, name):
-        self._hand.order("enrol", site.home(name), site.invite(name))
-        site.enrolled.append(name)
+        self._hand.order("enrol", site.home(name), str(site.invite_file(name)))
+        if name not in site.enrolled:
+            site.enrolled.append(name)
+
+    def sync(self, site, name):
+        self._hand.order("sync", site.home(name))
 
     def rekey(self, site, name):
         self._hand.order("rekey", site.home(name))

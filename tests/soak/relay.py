@@ -21,6 +21,7 @@ class Relay(ThreadingHTTPServer):
         self.tls.verify_mode = ssl.CERT_REQUIRED
         self.tls.load_cert_chain(path / directory.CREDENTIAL)
         self.orders = deque()
+        self.is_down, self.turned_away = False, 0
         self._client = httpx.Client(verify=probe_context(path), trust_env=False, timeout=30)
         self._nodes = nodes
         self._random = random
@@ -29,6 +30,9 @@ class Relay(ThreadingHTTPServer):
 
     def carry(self, request):
         """Return the answer to pass on, or None to hang up."""
+        if self.is_down:
+            self.turned_away += 1
+            return None
         try:
             order = self.orders.popleft()
         except IndexError:
@@ -45,7 +49,7 @@ class Relay(ThreadingHTTPServer):
                 answers = list(pool.map(self._post, self._nodes * 2, [request] * 4))
             return self._random.choice(answers)
         answer = self._post(node, request)
-        return None if order == "dropped reply" else answer
+        return None if order == "dropped reply" or self.is_down else answer
 
     def handle_error(self, *_):
         """Clients get killed in the middle of anything."""

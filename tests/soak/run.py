@@ -19,39 +19,48 @@ from tests.soak.world import LINK_LIFETIME
 FOUNDERS = 2
 FAULTS_PER_ROTATION = 10
 MAX_GROWTH_MIB = 4
+COUNTED = "operations", "issued", "agreed", "rekeys", "rejoins", "rotations"
 
 
 def soak(world, keys, fault_count):
     started, ledger, random = time.monotonic(), Ledger(), Random(world.seed)
     loads = [Load(world, ledger, hand, Random(random.random())) for hand in world.hands]
+    operator = Load(world, ledger, world.spare_hand, Random(random.random()))
     for site in world.sites:
         for name in site.names[:FOUNDERS]:
+            site.invite(name)
             loads[0].enrol(site, name)
         site.start_agent()
     # The others enrol among the faults of the first third.
     waiting = [(site, name) for site in world.sites for name in site.names[FOUNDERS:]]
     random.shuffle(waiting)
     per_fault = -(-len(waiting) // max(fault_count // 3, 1))
-    arrivals, done, memory = deque(), threading.Event(), []
+    arrivals, hurry, done = deque(), threading.Event(), threading.Event()
+    memory, seconds = [], Counter()
 
     with ThreadPoolExecutor(len(loads)) as pool:
-        running = [pool.submit(load.run, arrivals, done) for load in loads]
+        running = [pool.submit(load.run, arrivals, hurry, done) for load in loads]
 
         def wait(condition, what):
+            hurry.set()
             wait_for(
                 lambda: any(each.result() for each in running if each.done()) or condition(), what
             )
+            hurry.clear()
 
-        faults = Faults(world, ledger, random, wait)
-        plan = (list(faults.kinds) * fault_count)[:fault_count]
-        random.shuffle(plan)
+        faults = Faults(world, ledger, operator, random, wait)
+        plan = faults.plan(fault_count)
         try:
             for number, kind in enumerate(plan, 1):
                 print(f"{number}/{fault_count} {kind}", file=sys.stderr, flush=True)
-                arrivals.extend(waiting[(number - 1) * per_fault : number * per_fault])
-                faults.kinds[kind]()
+                began = time.monotonic()
+                for site, name in waiting[(number - 1) * per_fault : number * per_fault]:
+                    site.invite(name)
+                    arrivals.append((site, name))
+                faults.bring_on(kind)
                 goal = max(keys * number / fault_count, ledger.counts["agreed"] + 1)
                 wait(lambda goal=goal: ledger.counts["agreed"] >= goal, "keys to flow again")
+                seconds[kind] += time.monotonic() - began
                 if number % FAULTS_PER_ROTATION == 0:
                     for site in world.sites:
                         rotation.rotate(site.server)
@@ -60,22 +69,20 @@ def soak(world, keys, fault_count):
             wait(lambda: all(len(s.enrolled) == len(s.names) for s in world.sites), "enrolments")
         finally:
             done.set()
+            hurry.set()
         for each in running:
             each.result()
 
-    deadline = time.monotonic() + 6 * LINK_LIFETIME
     locked_out = [
-        name
-        for site in world.sites
-        for name in site.names
-        if not _works(loads[0], site, name, deadline)
+        name for site in world.sites for name in site.names if not _works(loads[0], site, name)
     ]
     report = {
         "seed": world.seed,
         "seconds": round(time.monotonic() - started),
         "devices": sum(len(site.enrolled) for site in world.sites),
         "faults": dict(Counter(plan)),
-        **{key: ledger.counts[key] for key in ("issued", "agreed", "rekeys", "rotations")},
+        "seconds_by_fault": {kind: round(spent, 1) for kind, spent in seconds.most_common()},
+        **{key: ledger.counts[key] for key in COUNTED},
         "repeated": ledger.counts["repeated"],
         "mismatched": ledger.counts["mismatched"],
         "locked_out": locked_out,
@@ -86,9 +93,10 @@ def soak(world, keys, fault_count):
     return report | {"problems": _problems(report)}
 
 
-def _works(load, site, name, deadline):
+def _works(load, site, name):
     """Rekey, and agree with the server and with a peer both ways. Old links may linger a while."""
     peer = site.names[site.names.index(name) - 1]
+    deadline = time.monotonic() + 6 * LINK_LIFETIME
     while True:
         try:
             load.rekey(site, name)

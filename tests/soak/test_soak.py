@@ -11,7 +11,8 @@ from tests.soak.load import Ledger
 
 @pytest.mark.timeout(900)
 def test_short_soak_meets_every_kind_of_fault_and_ends_clean():
-    argv = [sys.executable, "-m", "tests.soak", "--devices=10", "--keys=5000", "--faults=13"]
+    argv = [sys.executable, "-m", "tests.soak", "--devices=10", "--keys=5000", "--faults=20"]
+    argv.append("--cores=2")
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(argv, cwd=ROOT, text=True, **pipes) as process:
         try:
@@ -23,7 +24,7 @@ def test_short_soak_meets_every_kind_of_fault_and_ends_clean():
         pytest.skip(errors)
     assert process.returncode == 0, output + errors
     report = json.loads(output)
-    assert (report["devices"], len(report["faults"]), report["problems"]) == (10, 13, [])
+    assert (report["devices"], len(report["faults"]), report["problems"]) == (10, 20, [])
     assert report["agreed"] >= 5000
 
 

@@ -4,12 +4,11 @@ One has the embedded vault and SQLite, the other Cosmian and PostgreSQL. The fir
 the first agent and the first hand are never killed, so that a leak has the whole run to show.
 """
 
-import errno
-import os
-import subprocess
 import sys
+import threading
 from base64 import b64decode
 from contextlib import closing
+from functools import partial
 from random import Random
 
 import httpx
@@ -21,45 +20,24 @@ from ska.errors import SkaError
 from ska.server import Server
 from ska.server.throwaway import ServerProcess
 from tests.harness import configure
-from tests.harness.services import Cosmian, Postgres
+from tests.harness.services import Cosmian
 from tests.soak.clock import Clock
 from tests.soak.hand import Failed, Hand, describe
 from tests.soak.relay import Relay
+from tests.soak.storage import Cluster, Disk, sqlite_going_back
 
 HANDS = 4
 # Short, so that links are renewed and expire all through the run.
 LINK_LIFETIME = 20
 
 
-class Disk:
-    """A small tmpfs, in the soak's own mount namespace."""
-
-    def __init__(self, path, stack):
-        self.path = path
-        path.mkdir()
-        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "soak", path], check=True)
-        stack.callback(subprocess.run, ["umount", "--lazy", path], check=True)
-        self._filler = path / "filler"
-
-    def fill(self, spare_pages=0):
-        with self._filler.open("ab", buffering=0) as file:
-            try:
-                while True:
-                    file.write(bytes(1 << 20))
-            except OSError as error:
-                if error.errno != errno.ENOSPC:
-                    raise
-        os.truncate(self._filler, max(self._filler.stat().st_size - 4096 * spare_pages, 0))
-
-    def free(self):
-        self._filler.unlink()
-
-
 class Site:
-    def __init__(self, world, name, count, **options):
+    def __init__(self, world, name, count, going_back, **options):
         self.name = name
         self._world = world
         path, port = world.server_disk.path / name, free_port()
+        self.path, self.going_back = path, going_back
+        self.collecting, self.is_unsure = threading.Lock(), False
         authority = world.scratch / f"{name}.authority"
         Server.init(path, f"https://127.0.0.1:{port}", authority=authority, **options).close()
         configure(path, link_lifetime=LINK_LIFETIME)
@@ -68,12 +46,19 @@ class Site:
         urls = [node.url for node in self.nodes]
         self.relay = world.stack.enter_context(Relay(port, path, urls, Random(world.seed)))
         self.names = [f"{name}-{number}" for number in range(count)]
-        self.server.invite_many({each: self.invite(each) for each in self.names})
-        self.enrolled = []
+        self.invited, self.enrolled = set(), []
         self.agent = self._consumer = None
 
-    def invite(self, name):
-        return str(self._world.scratch / f"{name}.invite")
+    def invite_file(self, name):
+        return self._world.scratch / f"{name}.invite"
+
+    def invite(self, name, replace=False):
+        self.invite_file(name).unlink(missing_ok=True)
+        self.server.invite(name, self.invite_file(name), replace=replace)
+        self.invited.add(name)
+
+    def __repr__(self):
+        return self.name
 
     def home(self, name):
         return str(self._world.home_disk.path / name)
@@ -103,9 +88,13 @@ class Site:
         if name != "server":
             return hand.order("collect_many", self.home(name), peer, ids)
         try:
-            return [(key.id, key.reveal().hex()) for key in self.server.collect_many(peer, ids)]
+            with self.collecting:
+                if self.is_unsure:
+                    raise Failed("rolled back")
+                keys = self.server.collect_many(peer, ids)
         except SkaError as error:
             raise Failed(describe(error)) from None
+        return [(key.id, key.reveal().hex()) for key in keys]
 
     def _ask_agent(self, path, body):
         try:
@@ -131,17 +120,22 @@ class World:
         self.stack, self.scratch, self.seed = stack, scratch, seed
         self.clocks = {}
         self.kms = stack.enter_context(Cosmian(scratch / "kms"))
-        self.postgres = stack.enter_context(Postgres())
+        self.cluster = stack.enter_context(Cluster())
         self.server_disk = Disk(scratch / "servers", stack)
         self.home_disk = Disk(scratch / "homes", stack)
-        remote = {"kms": self.kms.config, "database": self.postgres.url}
+        remote = {"kms": self.kms.config, "database": self.cluster.url}
         self.sites = [
-            Site(self, "sqlite", devices // 2),
-            Site(self, "postgres", devices - devices // 2, **remote),
+            Site(
+                self,
+                "sqlite",
+                devices // 2,
+                partial(sqlite_going_back, self.server_disk.path / "sqlite"),
+            ),
+            Site(self, "postgres", devices - devices // 2, self.cluster.going_back, **remote),
         ]
-        self.hands = [
+        *self.hands, self.spare_hand = [
             stack.enter_context(closing(Hand(self._clock(name), scratch / f"{name}.err")))
-            for name in (f"hand{number}" for number in range(HANDS))
+            for name in (f"hand{number}" for number in range(HANDS + 1))
         ]
 
     def ska(self, name, command):
