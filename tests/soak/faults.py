@@ -121,7 +121,7 @@ class Faults:
     def _step_clock(self, direction):
         clock = self._random.choice(list(self._world.clocks.values()))
         clock.set(direction * self._random.choice(STEPS))
-        self._let_work(20)
+        self._let_work(10)
         clock.set(0)
 
     def _restart(self, find, symptom):

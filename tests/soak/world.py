@@ -137,6 +137,8 @@ class World:
             stack.enter_context(closing(Hand(self._clock(name), scratch / f"{name}.err")))
             for name in (f"hand{number}" for number in range(HANDS + 1))
         ]
+        # The spare hand is idle during a step, and would not feel it.
+        del self.clocks[f"hand{HANDS}"]
 
     def ska(self, name, command):
         prefix = self._clock(name).command_prefix
