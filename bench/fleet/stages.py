@@ -35,11 +35,10 @@ class Stages:
         elapsed, after = time.monotonic() - began, nodes.readings()
         cell.add(
             1000 * elapsed,
-            server_cpu_ms=nodes.cpu_ms() - server,
-            load_cpu_ms=self._load.cpu_ms() - load,
             watches=after["watches"],
             fewest_watches=min(node.readings()["watches"] for node in nodes.running),
         )
+        self._note_cpu(cell, server, load)
         gauges = "watches", "workers"
         cell.info["requests"] = {at: n for at, n in (after - before).items() if at not in gauges}
         self._close(cell)
@@ -50,7 +49,9 @@ class Stages:
         self._close(cell)
 
     def hub(self, spokes: int, cell: Cell) -> None:
+        server, load = self._nodes.cpu_ms(), self._load.cpu_ms()
         self._revoke(HUB, spokes, cell)
+        self._note_cpu(cell, server, load)
         self._close(cell)
 
     def kill(self, revoked: str, cell: Cell) -> None:
@@ -65,11 +66,18 @@ class Stages:
             cell.fail("a revocation from just before the kill never reached its peer")
 
     def restart(self, cell: Cell) -> None:
-        [node], began = self._nodes.running, time.monotonic()
+        [node], load, began = self._nodes.running, self._load.cpu_ms(), time.monotonic()
         node.stop()
         node.start()
         cell.record(down_ms=1000 * (time.monotonic() - began))
         self._until_all_watch(cell, began)
+        self._note_cpu(cell, 0, load)
+
+    def _note_cpu(self, cell: Cell, server: float, load: float) -> None:
+        """What each side has used since those readings, which tells whose a slow stage is."""
+        cell.record(
+            server_cpu_ms=self._nodes.cpu_ms() - server, load_cpu_ms=self._load.cpu_ms() - load
+        )
 
     def _revoke(self, name: str, peers: int, cell: Cell) -> None:
         self._load.ask("spare", [name])
