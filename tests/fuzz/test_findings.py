@@ -98,6 +98,7 @@ FINDINGS = {
         ("vault.json", "nesting", whole(b"[" * 5000)),
         ("vault.json", "short keys", member("keys", to=shortened)),
     ],
+    "authority": [("checked", "short salt", member("salt", to="AAAA"))],
     "backups": [
         ("pages", "empty page", field(0, to=b"")),
         ("pages", "unknown kind", field(0, 0, to=b"other")),

@@ -22,6 +22,7 @@ PASSPHRASE_VARIABLE = "SKA_PASSPHRASE"  # noqa: S105
 
 _FORMAT = Format({})
 _MAX_BYTES = 64 * 1024 * 1024
+_SALT_BYTES = 16
 # RFC 9106's second recommendation.
 _COST = {"time_cost": 3, "memory_cost": 64 * 1024, "parallelism": 4}
 
@@ -52,7 +53,7 @@ class AuthorityFile(NamedTuple):
     def holding(self, key: Key, passphrase: str | None) -> "AuthorityFile":
         if not passphrase:
             return self._replace(seed=key.seed, salt=b"")
-        salt = os.urandom(16)
+        salt = os.urandom(_SALT_BYTES)
         sealed = seal(
             _stretch(passphrase, salt), labels.AUTHORITY_FILE, key.seed.reveal(), b"", os.urandom
         )
@@ -100,7 +101,7 @@ def load(path: Path, deployment: bytes | None = None) -> AuthorityFile:
         charters = tuple(map(b64decode, data["charters"]))
         seed, salt, ids = (b64decode(data[name]) for name in ("key", "salt", "taken_over"))
         loaded = AuthorityFile(path, charters, Secret(seed), salt, frozenset(split(ids)))
-        if not loaded.charter.keys:
+        if not loaded.charter.keys or len(salt) not in (0, _SALT_BYTES):
             raise Malformed
         return loaded
 
