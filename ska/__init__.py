@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from ska.device.admin import Admin
 
 __all__ = ["Admin", "Device", "SkaError"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if not TYPE_CHECKING:
 
