@@ -66,7 +66,6 @@ def test_keys_are_refreshed_and_one_past_its_age_is_closed(deploy):
             await until(lambda: first != alice.output.key == bob.output.key)
             bob.stop()
             await until(lambda: not alice.output.last.id)
-            # Or a peer that has been removed meanwhile would be made anew.
             calls = " ".join(alice.output.calls)
             assert calls.count("install") == calls.count("survey install") >= 3
 

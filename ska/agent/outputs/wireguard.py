@@ -20,8 +20,6 @@ _IDLE_READ_EVERY = 5
 class WireGuardOutput(Output[WireGuard]):
     def __init__(self, settings: WireGuard) -> None:
         super().__init__(settings)
-        self._peers: Mapping[bytes, wg.PeerState] = {}
-        """As the last survey found them."""
         self._traffic: list[str] = []
         self._rests_until = 0.0
         self._written: dict[bytes, tuple[int, int]] = {}
@@ -45,7 +43,6 @@ class WireGuardOutput(Output[WireGuard]):
         self._traffic = wg.traffic(self.settings.name)
         self._rests_until = uptime() + _IDLE_READ_EVERY * self.settings.timing.retry
         interface = self._read()
-        self._peers = interface.peers
         slots = {
             peer: Slot(state.key, self._has_shaken_hands(peer, state), _host(state.endpoint))
             for peer, state in interface.peers.items()
@@ -53,9 +50,9 @@ class WireGuardOutput(Output[WireGuard]):
         return Survey(slots, "", interface.private_key, interface.fwmark)
 
     def install(self, keys: Mapping[bytes, Key]) -> None:
-        """`wg set` would create a peer that has gone, so the survey has to be fresh."""
-        present, began = self._peers, int(time.time())
-        secrets = {peer: key.secret for peer, key in keys.items()}
+        # `wg set` would create a peer that has gone since the survey.
+        present, began = self._read().peers, int(time.time())
+        secrets = {peer: key.secret for peer, key in keys.items() if peer in present}
         # A session made without a preshared key is not quantum-safe.
         cut = {peer for peer in secrets if keys[peer].cut or present[peer].key is None}
         wg.install(self.settings.name, secrets, cut)
