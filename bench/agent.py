@@ -167,7 +167,7 @@ async def _measure(agents: Sequence[AgentProcess], load: Load, seconds: float, c
                 opened.append(_Connection(*streams))
             await _exchange(opened[0], opened[1], load)  # Opens the link.
             cpu, began = sum(_cpu_seconds(agents)), time.perf_counter()
-            await asyncio.gather(*map(repeat, opened[::2], opened[1::2]))
+            await asyncio.gather(*map(repeat, opened[::2], opened[1::2], strict=True))
             elapsed, cpu = time.perf_counter() - began, sum(_cpu_seconds(agents)) - cpu
     finally:
         for connection in opened:

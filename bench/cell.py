@@ -26,9 +26,9 @@ class Samples(list[float]):
         bounds = itertools.pairwise([0, *itertools.accumulate(self.sizes)])
         return {n: self[start:end] for n, (start, end) in enumerate(bounds) if start < end}
 
-    def map(self, function: Callable[..., float], *others: Iterable[float]) -> "Samples":
+    def map(self, function: Callable[..., float], *others: Iterable[float]) -> Samples:
         """Derive a measure from this one, and from `others` of the same runs."""
-        return Samples(itertools.starmap(function, zip(self, *others, strict=True)), self.sizes)
+        return Samples(map(function, self, *others, strict=True), self.sizes)
 
 
 @dataclass

@@ -5,15 +5,11 @@ import itertools
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TypeVar
 
 from bench.net import Conditions
 from ska.common.addresses import Address, read_address
 from ska.errors import SkaError
 from ska.protocol import scheme
-
-T = TypeVar("T")
-N = TypeVar("N", int, float)
 
 SCHEMES = ("classic", "quantum", "hybrid")
 DEFAULT_SCHEMES = list(SCHEMES)
@@ -24,7 +20,7 @@ def scheme_order(name: str) -> int:
     return (*SCHEMES, name).index(name)
 
 
-def number(kind: type[N], low: float, high: float) -> Callable[[str], N]:
+def number[N: (int, float)](kind: type[N], low: float, high: float) -> Callable[[str], N]:
     """An argparse type for a number from `low` to `high`."""
 
     def parse(text: str) -> N:
@@ -51,7 +47,7 @@ def one_of(names: Iterable[str]) -> Callable[[str], str]:
     return parse
 
 
-def list_of(item: Callable[[str], T]) -> Callable[[str], list[T]]:
+def list_of[T](item: Callable[[str], T]) -> Callable[[str], list[T]]:
     """An argparse type for a comma-separated list. Repeats are dropped."""
     return lambda text: list(dict.fromkeys(item(part.strip()) for part in text.split(",")))
 
@@ -79,7 +75,7 @@ def argon2_cost(text: str) -> str:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def add_schemes(parser: "argparse._ActionsContainer") -> None:
+def add_schemes(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--scheme",
         type=list_of(str.lower),

@@ -46,7 +46,7 @@ def look(name: str, beside: Iterable[str] = (), **changes: Any) -> dict[str, Any
 
 
 def lines(
-    axes: "Axes", series: Mapping[str, Mapping[float, Estimate]], xlabel: str, ylabel: str
+    axes: Axes, series: Mapping[str, Mapping[float, Estimate]], xlabel: str, ylabel: str
 ) -> None:
     """One line per name, through estimates with their intervals."""
     for name, points in series.items():
@@ -66,7 +66,7 @@ def lines(
 
 
 def points(
-    axes: "Axes", series: Mapping[str, Mapping[str, Estimate]], xlabel: str, *, log: bool = False
+    axes: Axes, series: Mapping[str, Mapping[str, Estimate]], xlabel: str, *, log: bool = False
 ) -> None:
     """One row per category, with a dot and its interval for each name."""
     rows = list(dict.fromkeys(row for own in series.values() for row in own))
@@ -90,7 +90,7 @@ def points(
         plain_ticks(axes.xaxis)
 
 
-def boxes(axes: "Axes", samples: Mapping[str, Sequence[float]], xlabel: str) -> None:
+def boxes(axes: Axes, samples: Mapping[str, Sequence[float]], xlabel: str) -> None:
     """A row per name: quartiles, whiskers at up to 1.5 times their range, and outliers."""
     for row, (name, values) in enumerate(samples.items()):
         if values:
@@ -109,7 +109,7 @@ def boxes(axes: "Axes", samples: Mapping[str, Sequence[float]], xlabel: str) -> 
     axes.set_xlabel(xlabel)
 
 
-def distributions(axes: "Axes", samples: Mapping[str, Sequence[float]], xlabel: str) -> None:
+def distributions(axes: Axes, samples: Mapping[str, Sequence[float]], xlabel: str) -> None:
     """The empirical distribution of each name: every sample is one step."""
     for name, values in samples.items():
         if values:
@@ -118,13 +118,13 @@ def distributions(axes: "Axes", samples: Mapping[str, Sequence[float]], xlabel: 
     axes.xaxis.set_major_formatter(_PLAIN)
 
 
-def from_zero(axes: "Axes") -> None:
+def from_zero(axes: Axes) -> None:
     """Extend the y axis, and any that share it, down to zero. Nothing is cut off."""
     low, high = axes.get_ylim()
     axes.set_ylim(min(axes.dataLim.y0, 0) if low < 0 else 0, high + 0.04 * max(low, 0))
 
 
-def plain_ticks(axis: "Axis") -> None:
+def plain_ticks(axis: Axis) -> None:
     """Label a logarithmic axis with plain numbers, and with as many as there is room for."""
     from matplotlib import ticker
 
@@ -146,7 +146,7 @@ def plain_ticks(axis: "Axis") -> None:
     axis.set_minor_formatter("")
 
 
-def grid(figure: "Figure", count: int, across: int = 3, *, share: bool = True) -> list["Axes"]:
+def grid(figure: Figure, count: int, across: int = 3, *, share: bool = True) -> list[Axes]:
     """As many panels in a row as the width allows. They `share` axes if they are compared."""
     # Stacked in one column of a page, many panels would be higher than the page.
     fit = int(figure.get_figwidth() / (PANEL_INCHES if count <= 3 else 0.65 * PANEL_INCHES))
@@ -161,7 +161,7 @@ def grid(figure: "Figure", count: int, across: int = 3, *, share: bool = True) -
     return panels[:count]
 
 
-def share_legend(figure: "Figure") -> None:
+def share_legend(figure: Figure) -> None:
     """Finish a figure: one legend above all panels, and each shared axis label once."""
     entries: dict[str, Artist] = {}
     for axes in figure.axes:
@@ -187,7 +187,7 @@ def share_legend(figure: "Figure") -> None:
         figure.set_figheight(figure.get_figheight() + 0.18 * (lines - 1))
 
 
-def _fit_labels(figure: "Figure") -> None:
+def _fit_labels(figure: Figure) -> None:
     specs = {axes: spec for axes in figure.axes if (spec := axes.get_subplotspec())}
     places = {(spec.rowspan.start, spec.colspan.start) for spec in specs.values()}
     same_x, same_y = (
@@ -209,7 +209,7 @@ def _fit_labels(figure: "Figure") -> None:
         axes.set_ylabel("" if inner_y else textwrap.fill(axes.get_ylabel(), high))
 
 
-def _label_rows(axes: "Axes", names: Sequence[str], row_inches: float) -> None:
+def _label_rows(axes: Axes, names: Sequence[str], row_inches: float) -> None:
     """Name the rows from the top down, and make the figure high enough for them."""
     figure: Any = axes.figure
     labels = [textwrap.fill(name, _letters(0.42 * figure.get_figwidth())) for name in names]

@@ -358,7 +358,7 @@ def _microseconds(cell: Cell) -> stats.Estimate:
     return stats.Estimate(*(1000 * value for value in stats.median(cell.samples_ms)))
 
 
-def _draw_times(rows: dict[str, list[Cell]], figure: "Figure") -> None:
+def _draw_times(rows: dict[str, list[Cell]], figure: Figure) -> None:
     series: dict[str, dict[str, stats.Estimate]] = {}
     for name, cells in rows.items():
         for cell in cells:
@@ -367,7 +367,7 @@ def _draw_times(rows: dict[str, list[Cell]], figure: "Figure") -> None:
     plots.share_legend(figure)
 
 
-def _draw_sizes(rows: dict[str, list[Cell]], sent: str, figure: "Figure") -> None:
+def _draw_sizes(rows: dict[str, list[Cell]], sent: str, figure: Figure) -> None:
     series = {
         size.removesuffix("_bytes").replace("_", " "): {
             name: stats.Estimate(cells[0].info[size])

@@ -3,12 +3,9 @@
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
-
-T = TypeVar("T")
 
 REDRAW_SECONDS = 0.2
 
@@ -17,7 +14,7 @@ def note(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def track(steps: Sequence[T], label: str) -> Iterator[T]:
+def track[T](steps: Sequence[T], label: str) -> Iterator[T]:
     """Yield `steps` under a progress bar; in a log, print one line instead."""
     if not sys.stderr.isatty():
         note(f"{label} (runs: {len(steps)})")

@@ -153,7 +153,7 @@ def _read(ticket: Path) -> tuple[str, int, str]:
             fields = json.loads(file.read(1 << 16))
         _context(ssl.PROTOCOL_TLS_CLIENT, fields["credential"])
         return str(fields["host"]), int(fields["port"]), fields["credential"]
-    except (ValueError, LookupError, TypeError, RecursionError, ssl.SSLError):
+    except ValueError, LookupError, TypeError, RecursionError, ssl.SSLError:
         raise UsageError(f"{ticket} is not a ticket. Give the file that --serve wrote.") from None
     except OSError as error:
         raise UsageError(f"cannot read {ticket}: {error.strerror}") from None

@@ -65,7 +65,7 @@ def read_schemes(path: Path) -> dict[str, Any]:
     return _plain(_load(path, _SchemeFile).schemes)
 
 
-def _load(path: Path, kind: type[settings.S]) -> settings.S:
+def _load[S: settings.Section](path: Path, kind: type[S]) -> S:
     if not path.is_file():
         raise UsageError(f"cannot read {path}: there is no such file")
     try:

@@ -5,7 +5,7 @@ import shlex
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Self, TypeVar
+from typing import TYPE_CHECKING, Self
 
 from bench import experiments, stats
 from bench.cell import STAND_IN_MARK, Cell
@@ -18,7 +18,6 @@ from ska_kit.document import Table as Table
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-K = TypeVar("K", bound=Hashable)
 SectionsOf = Callable[[Results], list[Section]]
 
 MISSING = "–"
@@ -80,7 +79,7 @@ def typical(cell: Cell, series: str) -> str:
     return figure(stats.median(cell.series.get(series, [])).value)
 
 
-def group(cells: Iterable[Cell], key: Callable[[Cell], K]) -> dict[K, list[Cell]]:
+def group[K: Hashable](cells: Iterable[Cell], key: Callable[[Cell], K]) -> dict[K, list[Cell]]:
     groups: dict[K, list[Cell]] = {}
     for cell in cells:
         groups.setdefault(key(cell), []).append(cell)
@@ -180,7 +179,7 @@ def _with_footnotes(sections: list[Section], cells: Sequence[Cell]) -> list[Sect
     return sections
 
 
-def _draw_with_footnote(draw: Callable[["Figure"], object], canvas: "Figure") -> None:
+def _draw_with_footnote(draw: Callable[[Figure], object], canvas: Figure) -> None:
     from matplotlib.text import Text
 
     draw(canvas)

@@ -6,18 +6,15 @@ Loading Numba takes longer than interpreting a few thousand bits, so one key nev
 import contextlib
 import threading
 from collections.abc import Callable
-from typing import Any, Generic, ParamSpec, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 INTERPRET_UP_TO_BITS = 20_000
 _lock = threading.Lock()
 
 
-class Kernel(Generic[P, R]):
+class Kernel[**P, R]:
     """A function of integers and integer arrays that only indexes and does arithmetic.
 
     Callers allocate every array: each NumPy call in a kernel would add to its compile time.

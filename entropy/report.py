@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple
 
 from entropy import ent, keyset, local, predictors, repeats, sp800_22, sp800_90b
 from entropy._bits import pack, spans
@@ -20,9 +20,6 @@ from entropy.verdict import (
     judge,
     threshold,
 )
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 Progress = Callable[[str, float], None]  # What is being done, and the share of it that is done.
 
@@ -220,7 +217,7 @@ class _Pool(Executor):
         self._jobs = 20 + len(sequences.starts(size)) // _SEQUENCES_AT_A_TIME
         self._jobs += max(0, size - NIST_BYTES) // predictors.PIECE
 
-    def submit(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
+    def submit[**P, R](self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
         future = self._threads.submit(fn, *args, **kwargs)
         future.add_done_callback(self._advance)
         return future

@@ -35,7 +35,7 @@ class Sample:
     # The size of every key, or of each in turn. None if the data is not divided into keys.
     key_sizes: int | Sequence[int] | None = field(default=None, repr=False)
     # What the tests should see instead, key for key, if the keys have a known structure.
-    uniform_part: "Sample | None" = None
+    uniform_part: Sample | None = None
     notes: tuple[str, ...] = ()
     # Bits per symbol, if declared. A symbol is a big-endian number in as few bytes as hold it.
     width: int | None = None
@@ -47,7 +47,7 @@ class Sample:
 
     @classmethod
     def of_keys(
-        cls, keys: Sequence[bytes], format: str = "raw", structure: "Structure | None" = None
+        cls, keys: Sequence[bytes], format: str = "raw", structure: Structure | None = None
     ) -> Self:
         sizes = [len(key) for key in keys]
         data, key_sizes = b"".join(keys), sizes[0] if len(set(sizes)) == 1 else sizes

@@ -37,7 +37,7 @@ class Check:
     places: tuple[Place, ...] = ()  # Where the data looks worst.
 
     @classmethod
-    def needs(cls, name: str, amount: int, unit: str = "bytes") -> "Check":
+    def needs(cls, name: str, amount: int, unit: str = "bytes") -> Check:
         """Return a test skipped for lack of data."""
         return cls(name, detail=f"needs {amount:,} {unit}")
 

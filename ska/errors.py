@@ -34,7 +34,7 @@ class Refused(SkaError):
         super().__init__(message or reason)
         self.reason = reason
 
-    def __reduce__(self) -> tuple[type["Refused"], tuple[Reason, str]]:
+    def __reduce__(self) -> tuple[type[Refused], tuple[Reason, str]]:
         return type(self), (self.reason, str(self))
 
 

@@ -32,7 +32,7 @@ class Plot:
     name: str
     """The stem of the image's file name."""
     caption: str
-    draw: Callable[["Figure"], object]
+    draw: Callable[[Figure], object]
     """Draws on the figure that it is given."""
 
 

@@ -29,7 +29,7 @@ _met = list(_slots)
 
 class Style(NamedTuple):
     colour: str
-    marker: "MarkerType"
+    marker: MarkerType
 
 
 def reserve(*names: str) -> None:

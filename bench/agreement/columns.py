@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from bench import plots, stats, view
 from bench.agreement.timer import series_name
@@ -13,7 +13,6 @@ from ska.protocol import observer
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-X = TypeVar("X")
 
 BASELINE = "classic"
 OVERHEAD_HEADERS = ("Over classic, ms [95% CI]", "Over classic, % [95% CI]")
@@ -76,7 +75,7 @@ def stages_in(cells: Sequence[Cell]) -> dict[str, str]:
     return {label: name for label, name in STAGES.items() if any(name in c.series for c in cells)}
 
 
-def medians(
+def medians[X](
     cells: Sequence[Cell], x: Callable[[Cell], X], series: str | None = None
 ) -> dict[str, dict[X, stats.Estimate]]:
     """Each scheme's medians along `x`, ready to plot."""
@@ -144,7 +143,7 @@ def _side_by_side(
     def row(cell: Cell) -> str:
         return ", ".join([_setup(cell, varied), *(other(cell) for other in others)])
 
-    def draw(figure: "Figure") -> None:
+    def draw(figure: Figure) -> None:
         found = medians(cells, row, series)
         values = [each.value for own in found.values() for each in own.values()]
         log = max(values) > 10 * min(values)

@@ -152,7 +152,7 @@ def _section(cells: Sequence[Cell]) -> view.Section:
     return section
 
 
-def _draw(scores: dict[str, dict[tuple[str, str], stats.Estimate]], figure: "Figure") -> None:
+def _draw(scores: dict[str, dict[tuple[str, str], stats.Estimate]], figure: Figure) -> None:
     series = {
         name: {f"{SOURCES[source]}, by {CLUES[clue]}": each for (source, clue), each in own.items()}
         for name, own in scores.items()

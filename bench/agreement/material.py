@@ -73,7 +73,7 @@ def findings(scores: dict[str, Any]) -> list[view.Section]:
     return [view.Section("Entropy", method, [table], drawn, [note])]
 
 
-def _fitted(plot: view.Plot, figure: "Figure") -> None:
+def _fitted(plot: view.Plot, figure: Figure) -> None:
     """Finish a plot of `entropy` as our own are, so that it fits any width."""
     plot.draw(figure)
     figure.legends.clear()

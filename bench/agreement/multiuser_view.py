@@ -124,7 +124,7 @@ def _users(cell: Cell) -> float:
     return float(cell.params["users"])
 
 
-def _draw(cells: Sequence[Cell], figure: "Figure") -> None:
+def _draw(cells: Sequence[Cell], figure: Figure) -> None:
     label = "Median time until all users finish, ms"
     if len(set(map(_users, cells))) == 1:
         by_row = columns.medians(cells, lambda cell: _cores(cell.params["cpus"]), ALL_DONE)
@@ -139,7 +139,7 @@ def _draw(cells: Sequence[Cell], figure: "Figure") -> None:
     plots.share_legend(figure)
 
 
-def _draw_stages(cells: Sequence[Cell], figure: "Figure") -> None:
+def _draw_stages(cells: Sequence[Cell], figure: Figure) -> None:
     stages = columns.stages_in(cells)
     if len(set(map(_users, cells))) == 1 or not stages:
         draw_stage_rows(cells, figure)

@@ -126,7 +126,7 @@ def _plots(cells: Sequence[Cell]) -> list[view.Plot]:
     return [*found, view.Plot("network-distributions", caption, partial(_draw_all, cells))]
 
 
-def _draw_sweep(cells: Sequence[Cell], axis: str, figure: "Figure") -> None:
+def _draw_sweep(cells: Sequence[Cell], axis: str, figure: Figure) -> None:
     statistics = {"Median": stats.median}
     if not any(math.isnan(stats.p95(cell.samples_ms).value) for cell in cells):
         statistics["95th percentile"] = stats.p95
@@ -144,7 +144,7 @@ def _draw_sweep(cells: Sequence[Cell], axis: str, figure: "Figure") -> None:
     plots.share_legend(figure)
 
 
-def _draw_all(cells: Sequence[Cell], figure: "Figure") -> None:
+def _draw_all(cells: Sequence[Cell], figure: Figure) -> None:
     by_path = view.group(cells, path_of)
     panels = plots.grid(figure, len(by_path))
     for axes, (path, own) in zip(panels, by_path.items(), strict=True):

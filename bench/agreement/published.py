@@ -132,7 +132,7 @@ def _findings(
     return rows
 
 
-def _draw(pairs: Sequence[Pair], figure: "Figure") -> None:
+def _draw(pairs: Sequence[Pair], figure: Figure) -> None:
     series = {
         SCHEME: {pair.label: stats.median(pair.samples_ms) for pair in pairs},
         plots.Reference("as published"): {

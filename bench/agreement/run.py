@@ -86,7 +86,7 @@ def _section(cells: Sequence[Cell]) -> view.Section:
     ]:
         tables.insert(1, view.Table("Overhead", ["Scheme", *columns.OVERHEAD_HEADERS], overheads))
 
-    def draw(figure: "Figure") -> None:
+    def draw(figure: Figure) -> None:
         (axes,) = plots.grid(figure, 1)
         samples = {columns.scheme(cell): cell.samples_ms for cell in cells}
         plots.distributions(axes, samples, "Elapsed time of a run, ms")

@@ -87,7 +87,7 @@ def _section(cells: Sequence[Cell]) -> view.Section:
     return view.Section("Stages", METHOD + columns.setting(cells), tables, [plot])
 
 
-def draw(cells: Sequence[Cell], figure: "Figure") -> None:
+def draw(cells: Sequence[Cell], figure: Figure) -> None:
     series = {
         columns.scheme(cell): {label: stats.median(own) for label, own in times(cell).items()}
         for cell in cells

@@ -77,7 +77,7 @@ class Target(ABC):
         with Device.open(user.home, observer=observer) as device:
             try:
                 self._verify(device)
-            except (KeyUnavailable, AuthenticationFailed):
+            except KeyUnavailable, AuthenticationFailed:
                 raise KeyMismatch from None
 
     @contextmanager

@@ -56,7 +56,7 @@ def _row(outcome: Outcome) -> list[str]:
     ]
 
 
-def _draw(measured: Sequence[Outcome], figure: "Figure") -> None:
+def _draw(measured: Sequence[Outcome], figure: Figure) -> None:
     series: dict[str, dict[str, stats.Estimate]] = {}
     for outcome in measured:
         value, low, high = ratio = outcome.ratio

@@ -42,7 +42,7 @@ class Load:
             for channel in self.channels[of]:
                 channel.send((command, arguments))
             outcomes = [channel.recv() for channel in self.channels[of]]
-        except (EOFError, OSError):
+        except EOFError, OSError:
             raise BenchError("a process of the load has died; see the lines above") from None
         for outcome in outcomes:
             if isinstance(outcome, BenchError):

@@ -124,7 +124,7 @@ def _notes(steady: Cell) -> Iterator[str]:
         yield f"Each node held at least {_median(steady, 'fewest_watches'):,.0f} watches."
 
 
-def _draw(cells: Mapping[str, Cell], figure: "Figure") -> None:
+def _draw(cells: Mapping[str, Cell], figure: Figure) -> None:
     (axes,) = plots.grid(figure, 1)
     for label, cell in cells.items():
         axes.ecdf([each / 1000 for each in cell.samples_ms], label=label)

@@ -105,7 +105,7 @@ def _is_wide(values: Sequence[float]) -> bool:
     return bool(known) and min(known) > 0 and max(known) > _WIDE * min(known)
 
 
-def _draw_lines(chart: Chart, axis: str, panels: dict[str, list[Cell]], figure: "Figure") -> None:
+def _draw_lines(chart: Chart, axis: str, panels: dict[str, list[Cell]], figure: Figure) -> None:
     xlabel, unit = AXES[axis]
     xs: list[float] = []
     ys: list[float] = []
@@ -135,7 +135,7 @@ def _draw_lines(chart: Chart, axis: str, panels: dict[str, list[Cell]], figure: 
 
 
 def _draw_boxes(
-    samples: Callable[[Cell], Samples], label: str, panels: dict[str, list[Cell]], figure: "Figure"
+    samples: Callable[[Cell], Samples], label: str, panels: dict[str, list[Cell]], figure: Figure
 ) -> None:
     grid: list[Axes] = plots.grid(figure, len(panels), across=1)
     # The panels share their rows, so each has them all.

@@ -67,7 +67,7 @@ class Worker:
     def answer(self) -> Any:
         try:
             answer = self._control.recv()
-        except (EOFError, ConnectionError):
+        except EOFError, ConnectionError:
             status = self._process.wait()
             raise BenchError(f"a TLS process ended with status {status}; see above") from None
         if isinstance(answer, BenchError):

@@ -87,7 +87,7 @@ def _breaking_even(ska: Cell, rivals: list[Cell], upkeep: list[Cell]) -> view.Ta
     return view.Table("Where SKA breaks even", headers, rows, note=note)
 
 
-def _draw(ska: Cell, rivals: list[Cell], upkeep: list[Cell], figure: "Figure") -> None:
+def _draw(ska: Cell, rivals: list[Cell], upkeep: list[Cell], figure: Figure) -> None:
     def day(per_day: int, connection: Cell, spent: float = 0) -> stats.Estimate:
         return stats.Estimate((per_day * _median(connection, "ip_bytes") + spent) / 1000)
 

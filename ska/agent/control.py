@@ -61,7 +61,7 @@ def reload(folder: Folder) -> None:
             sock.connect(address)
             with sock.makefile(errors="replace") as answers:
                 answer = answers.read()
-    except (FileNotFoundError, ConnectionRefusedError):
+    except FileNotFoundError, ConnectionRefusedError:
         raise Unavailable(f"no agent is running on {folder.home}; start one") from None
     except TimeoutError:
         answer = ""

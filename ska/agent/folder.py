@@ -16,7 +16,6 @@ keep it from being revoked.
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import TypeVar
 
 from ska.common import files
 from ska.common.documents import Damaged, Format, Json
@@ -29,7 +28,6 @@ SPARE_REPORT = "wireguard.spare"
 CLAIMS = "claims.json"
 CONSUMER = ".consumer"
 
-T = TypeVar("T")
 
 _LOCK_SECONDS = 5
 _NEW_AUTHORITY = "put it back, or else remove it, revoke every consumer and add each again"
@@ -100,7 +98,7 @@ class Folder:
             raise files.failure("read", self.path, error) from None
         return sorted(name for name in names if name.endswith(CONSUMER))
 
-    def load(self, name: str, decode: Callable[[Json], T]) -> T | None:
+    def load[T](self, name: str, decode: Callable[[Json], T]) -> T | None:
         path, raw = os.path.join(self.path, name), self._read(name)
         if raw is not None:
             return FORMAT.decode(path, raw, decode, _remedy(name))

@@ -76,7 +76,7 @@ def add_operator(parser: argparse.ArgumentParser, *, authority: bool = False) ->
     add_json(parser)
 
 
-def operator(args: argparse.Namespace) -> "Server | Admin":
+def operator(args: argparse.Namespace) -> Server | Admin:
     authority = getattr(args, "authority", None)
     if args.admin:
         from ska.device.admin import Admin

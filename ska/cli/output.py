@@ -84,6 +84,6 @@ def _cell(value: object) -> str:
 
 def _align(rows: Sequence[Sequence[str]], least: Sequence[int] = ()) -> list[int]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    widths = list(map(max, widths, least or widths))
-    print("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+    widths = list(map(max, widths, least or widths, strict=True))
+    print("\n".join("  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in rows))
     return widths

@@ -46,7 +46,7 @@ class Url(NamedTuple):
         return str(Address(host.rstrip("."), port)).removesuffix(f":{_PORTS[self.scheme]}")
 
     @classmethod
-    def read(cls, text: str) -> "Url":
+    def read(cls, text: str) -> Url:
         """Take what curl takes. No error quotes a URL that may hold a password."""
         text = text.replace("\u200b", "").strip()
         if len(text) > _MAX_URL:

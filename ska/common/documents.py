@@ -3,11 +3,10 @@
 import hashlib
 import json
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from ska.errors import Malformed, StorageError
 
-T = TypeVar("T")
 Json = dict[str, Any]
 Step = Callable[[str, Json], Json]
 """Takes a file's name and content from one format to the next."""
@@ -38,7 +37,7 @@ class Format:
             b'"format": %d,' % self.number
         )
 
-    def decode(
+    def decode[T](
         self, path: str, raw: bytes, read: Callable[[Json], T], remedy: str, name: str | None = None
     ) -> T:
         """`name` is the one that the file was encoded under, if users may rename it."""

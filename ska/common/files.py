@@ -178,7 +178,7 @@ class Locked:
         except OSError as error:
             raise failure("write to", self.path, error) from None
 
-    def take(self, name: str, source: "Locked") -> None:
+    def take(self, name: str, source: Locked) -> None:
         """Move a file here from another directory."""
         try:
             os.replace(name, name, src_dir_fd=source._fd, dst_dir_fd=self._fd)

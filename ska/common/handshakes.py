@@ -34,7 +34,7 @@ def psk_of(connection: object) -> Psk:
 
 
 @contextmanager
-def _handshake(connection: "_Object | _Socket") -> Iterator[None]:
+def _handshake(connection: _Object | _Socket) -> Iterator[None]:
     token = _shaking.set(psk := psk_of(connection))
     try:
         yield

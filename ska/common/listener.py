@@ -9,7 +9,7 @@ import ssl
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
 from aiohttp import web
 from aiohttp.http_exceptions import LineTooLong
@@ -18,7 +18,6 @@ from ska.common import handshakes
 from ska.common.logs import log
 from ska.errors import SkaError
 
-T = TypeVar("T")
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 Chooser = Callable[[bytes], ssl.SSLContext | None]
 """Picks TLS settings by a client's first bytes, or returns None to be shown more."""
@@ -116,7 +115,7 @@ class Listener:
             at, count = self._loop.time(), -1
         self._logged[trouble + cause] = at, count + 1
 
-    def forget(self, connection: "_Connection") -> None:
+    def forget(self, connection: _Connection) -> None:
         if connection in self._open:
             self._open.remove(connection)
             held = self._by_client[connection.client]
@@ -131,7 +130,7 @@ class Listener:
         """One at a time, so that workers on one socket share a rush."""
         try:
             sock, (client, *_) = self._socket.accept()
-        except (BlockingIOError, ConnectionAbortedError):
+        except BlockingIOError, ConnectionAbortedError:
             return
         except OSError as error:
             self.note(DROPPED, "", os.strerror(error.errno or 0))
@@ -146,7 +145,7 @@ class Listener:
         )
         self.count_in(connection)
 
-    def count_in(self, connection: "_Connection") -> None:
+    def count_in(self, connection: _Connection) -> None:
         self._open.add(connection)
         held = self._by_client.setdefault(connection.client, {})
         held[connection] = None
@@ -167,7 +166,7 @@ class Listener:
         else:
             del self._by_client[client]
 
-    async def _greet(self, sock: socket.socket, connection: "_Connection") -> None:
+    async def _greet(self, sock: socket.socket, connection: _Connection) -> None:
         try:
             tls = self._tls
             if self._meet:
@@ -191,7 +190,7 @@ class Listener:
             sock.close()
             self.note(FAILED_HANDSHAKE, connection.client, _explain(error))
 
-    def _drop(self, connection: "_Connection") -> None:
+    def _drop(self, connection: _Connection) -> None:
         self.forget(connection)
         if connection.transport:
             connection.transport.abort()
@@ -249,7 +248,7 @@ class _Connection(web.RequestHandler):
         return response
 
 
-async def peek(sock: socket.socket, judge: Callable[[bytes], T | None]) -> T:
+async def peek[T](sock: socket.socket, judge: Callable[[bytes], T | None]) -> T:
     """Show `judge` ever more of the bytes that wait, until it returns something. They stay."""
     opening, ready, number = b"", asyncio.Event(), sock.fileno()
     loop = asyncio.get_running_loop()

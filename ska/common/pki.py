@@ -31,19 +31,19 @@ class CertificateAuthority:
         self._certificate = certificate
 
     @classmethod
-    def create(cls, name: str, *, use_rsa: bool = False) -> "CertificateAuthority":
+    def create(cls, name: str, *, use_rsa: bool = False) -> CertificateAuthority:
         """Make a CA on P-256 or RSA-2048. What it issues has the same kind of key."""
         key = _new_key(use_rsa)
         return cls(key, _sign(_draft(name, key, _subject(name), key, is_ca=True), key))
 
     @classmethod
-    def derive(cls, name: str, seed: Secret) -> "CertificateAuthority":
+    def derive(cls, name: str, seed: Secret) -> CertificateAuthority:
         """Make a CA on Ed25519, whose certificate is the same bytes wherever it is made."""
         key = ed25519.Ed25519PrivateKey.from_private_bytes(seed.reveal())
         return cls(key, _sign(_draft(name, key, _subject(name), key, is_ca=True, serial=1), key))
 
     @classmethod
-    def load(cls, key: Secret, certificate: bytes) -> "CertificateAuthority":
+    def load(cls, key: Secret, certificate: bytes) -> CertificateAuthority:
         """Raise `ValueError` if either is damaged."""
         try:
             private = serialization.load_pem_private_key(key.reveal(), None)
@@ -80,7 +80,7 @@ class CertificateAuthority:
         certificate = _sign(builder, self._key)
         return _private_pem(key), certificate.public_bytes(serialization.Encoding.PEM)
 
-    def endorse(self, successor: "CertificateAuthority") -> bytes:
+    def endorse(self, successor: CertificateAuthority) -> bytes:
         """Return a certificate that leads from `successor` to this CA, in PEM.
 
         They must have the same name, as a CA here may have no other below it.

@@ -6,7 +6,7 @@ No message quotes a value, which may be a secret that was pasted in the wrong pl
 import os
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, NoReturn, TypeVar, get_args, get_origin
+from typing import Annotated, Any, ClassVar, NoReturn, get_args, get_origin
 
 import msgspec
 from msgspec import Meta
@@ -37,7 +37,6 @@ class Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The highest `format` that a file may state."""
 
 
-S = TypeVar("S", bound=Section)
 Texts = Annotated[
     tuple[str, ...], Meta(min_length=1, description='a list of one or more texts, such as ["..."]')
 ]
@@ -47,7 +46,7 @@ def between(least: int, most: int) -> Meta:
     return Meta(ge=least, le=most, description=f"a whole number from {least} to {most}")
 
 
-def load(path: Path, kind: type[S]) -> S:
+def load[S: Section](path: Path, kind: type[S]) -> S:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ConfigError(
@@ -66,7 +65,7 @@ def load(path: Path, kind: type[S]) -> S:
         raise ConfigError(f"in {path}, {error}") from None
 
 
-def convert(data: dict[str, Any], kind: type[S], folder: Path) -> S:
+def convert[S: Section](data: dict[str, Any], kind: type[S], folder: Path) -> S:
     defaults = {each.encode_name: each.default for each in msgspec.structs.fields(kind)}
     # First, as a later format may have settings that this one lacks.
     if "format" in defaults and data.get("format", 1) not in range(1, kind.newest + 1):
@@ -79,7 +78,7 @@ def convert(data: dict[str, Any], kind: type[S], folder: Path) -> S:
         _blame(data, kind, "", list(defaults))
 
 
-def _convert(value: object, kind: type[S], folder: Path) -> S:
+def _convert[S: Section](value: object, kind: type[S], folder: Path) -> S:
     def read_path(_: type, text: object) -> Path:
         if not (isinstance(text, str) and text.strip() and text.isprintable()):
             raise ValueError

@@ -8,10 +8,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Generic, ParamSpec, TypeVar
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 # Anyone who reaches a metrics port can ask for a health check, so it is not had at any rate.
 _PAUSE_SECONDS = 0.02
@@ -24,7 +20,7 @@ _idle: list[_Inbox] = []
 os.register_at_fork(after_in_child=_idle.clear)
 
 
-def in_thread(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> asyncio.Future[T]:
+def in_thread[**P, T](work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> asyncio.Future[T]:
     """Unlike in a pool, the work waits for no other. The caller bounds how much there is."""
     loop = asyncio.get_running_loop()
     future: asyncio.Future[T] = loop.create_future()
@@ -63,7 +59,7 @@ def _serve(inbox: _Inbox) -> None:
                 return _idle.remove(inbox)
 
 
-class Shared(Generic[T]):
+class Shared[T]:
     """Blocking work that runs once for all who ask at the same time, and so takes one thread."""
 
     def __init__(self, work: Callable[[], T]) -> None:

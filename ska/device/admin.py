@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 
 from ska.common import files
 from ska.common.clock import SYSTEM, Clock
@@ -23,8 +23,6 @@ from ska.protocol.operations import Administer
 from ska.protocol.structures import pack, unpack
 from ska.protocol.trust import Charter, Key
 
-T = TypeVar("T")
-
 
 class _Remote:
     batch = 12
@@ -35,7 +33,7 @@ class _Remote:
         self.deployment = caller.terms.deployment
         self._timeout = timeout
 
-    def ask(self, request: object, result: type[T]) -> T:
+    def ask[T](self, request: object, result: type[T]) -> T:
         with self.caller.turn(self._timeout):
             self.caller.catch_up()
             answer = self.caller.call(Administer(admin.NAMES[type(request)], pack(request)))

@@ -264,7 +264,7 @@ class Device:
         self._gave_up.clear()
         return Synced(sorted(syncer.stated), list(dict.fromkeys(map(str, syncer.problems))))
 
-    def claims(self, held: "Sequence[Claim]", sought: "Sequence[Claim]") -> "Outcome":
+    def claims(self, held: Sequence[Claim], sought: Sequence[Claim]) -> Outcome:
         """For an agent: announce its keys, and ask who has those of its peers."""
         from ska.device import claiming
 
@@ -304,12 +304,12 @@ class Device:
             with suppress(Unavailable, ProtocolError):
                 Syncer(caller, {}).run((), self.rekey_every, may_rejoin=False)
 
-    def status(self) -> "Status":
+    def status(self) -> Status:
         from ska.device import status
 
         return status.status(self._home)
 
-    def peers(self) -> "list[Peer]":
+    def peers(self) -> list[Peer]:
         """List the pinned peers."""
         from ska.device import status
 
@@ -357,7 +357,7 @@ class Device:
             raise InputError(f"{name} is this device; name the other end as the peer")
         return name
 
-    def _caller(self) -> "Caller":
+    def _caller(self) -> Caller:
         # One for each process: a forked child must not speak on its parent's connection.
         if os.getpid() not in self._callers:
             from ska.device.calls import Caller
@@ -400,7 +400,7 @@ class Device:
                 syncer.run((peer,), self.rekey_every, may_rejoin=False)
         except LockHeld:
             self._gave_up[""] = caller.now()
-        except (Unavailable, ProtocolError, Refused):
+        except Unavailable, ProtocolError, Refused:
             pass
         return syncer.problems
 
@@ -449,7 +449,7 @@ class Device:
                 self._gave_up[peer] = caller.now()
 
 
-def _detour(url: str | None, proxy_ca: StrPath | None) -> "Detour | None":
+def _detour(url: str | None, proxy_ca: StrPath | None) -> Detour | None:
     from ska.device.courier import Detour
 
     if proxy_ca and url is None:

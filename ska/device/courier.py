@@ -32,7 +32,7 @@ _END_OF_TIME_MS = 253_402_300_800_000 // 2  # Well before the year 10000, which 
 class Detour:
     """A URL that the user has typed, for a device whose own lead nowhere."""
 
-    def __init__(self, url: str, proxy_ca: "StrPath | None") -> None:
+    def __init__(self, url: str, proxy_ca: StrPath | None) -> None:
         from ska.common import addresses, pki
 
         self._urls = (str(addresses.read_server_url(url)),)
@@ -94,7 +94,7 @@ class Courier:
         receipt, _ = self.send(state, state.chain.mac_key, envelope.WATCH, _WATCH_PATIENCE)
         return receipt.status is not Status.QUIET
 
-    def _connect(self, state: State, detour: Detour | None) -> "Network":
+    def _connect(self, state: State, detour: Detour | None) -> Network:
         from ska.device.transport.network import Network  # Slow to import, and seldom needed.
 
         routes = detour.routes(state.routes) if detour else state.routes

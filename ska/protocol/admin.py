@@ -17,7 +17,7 @@ class Role(StrEnum):
     ADMIN = "admin"
 
     @classmethod
-    def _missing_(cls, value: object) -> "Role":
+    def _missing_(cls, value: object) -> Role:
         raise Malformed
 
     @property

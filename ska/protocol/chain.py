@@ -12,7 +12,7 @@ class Chain(NamedTuple):
     key: Secret
     mac_key: Secret
 
-    def step(self, steps: int = 1) -> "Chain":
+    def step(self, steps: int = 1) -> Chain:
         key = self.key
         for _ in range(steps):
             key = derive(key, labels.NEXT)

@@ -34,7 +34,7 @@ class Pass(NamedTuple):
         return seal(pass_key, labels.PASS, pack(self), b"", random)
 
     @classmethod
-    def open(cls, pass_key: Secret, sealed: bytes) -> "Pass":
+    def open(cls, pass_key: Secret, sealed: bytes) -> Pass:
         return unpack(cls, unseal(pass_key, labels.PASS, sealed, b""))
 
 
@@ -50,7 +50,7 @@ class Stamp(NamedTuple):
         return join(pack(self), mac(stamp_key, pack(self)))
 
     @classmethod
-    def read(cls, stamp_key: Secret, data: bytes) -> "Stamp | None":
+    def read(cls, stamp_key: Secret, data: bytes) -> Stamp | None:
         """Return None for no stamp, or one that this server did not make."""
         try:
             packed, tag = split(data, 2)
@@ -70,7 +70,7 @@ class Status(StrEnum):
     REVOKED = "revoked"
 
     @classmethod
-    def _missing_(cls, value: object) -> "Status":
+    def _missing_(cls, value: object) -> Status:
         raise Malformed
 
 

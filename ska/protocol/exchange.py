@@ -42,7 +42,7 @@ class Proposal(NamedTuple):
         return join(self.terms_digest, join(*self.wrapped), join(*self.ephemeral))
 
     @classmethod
-    def decode(cls, data: bytes, terms: Terms) -> "Proposal":
+    def decode(cls, data: bytes, terms: Terms) -> Proposal:
         """Step E2. `terms` come from the server's own records."""
         terms_digest, wrapped, ephemeral = split(data, 3)
         if terms_digest != terms.digest():

@@ -60,7 +60,7 @@ class Identity(NamedTuple):
         return join(texts(self.kems), texts(self.signatures), *keys)
 
     @classmethod
-    def decode(cls, data: bytes) -> "Identity":
+    def decode(cls, data: bytes) -> Identity:
         fields = split(data, 4)
         kems, signatures = read_texts(fields[0]), read_texts(fields[1])
         known = SIGNATURES.keys() & signatures

@@ -107,7 +107,7 @@ class Invite(NamedTuple):
         return b"\n".join(lines)
 
     @classmethod
-    def decode(cls, file: bytes) -> "Invite":
+    def decode(cls, file: bytes) -> Invite:
         """Errors never quote the file, which is a secret even when it is the wrong one."""
         payload = _unarmour(file)
         if not 1 <= payload[0] <= FORMAT:
@@ -143,7 +143,7 @@ def terms_from_token(token: Terms, name: str, fingerprint: bytes) -> Terms:
 
 def read_wrap_keys(terms: Terms, publics: bytes) -> tuple[WrapKey, ...]:
     kems = terms.scheme.wrap_kems
-    return tuple(map(WrapKey, kems, split(publics, len(kems))))
+    return tuple(map(WrapKey, kems, split(publics, len(kems)), strict=True))
 
 
 def _unarmour(file: bytes) -> bytes:

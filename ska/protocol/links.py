@@ -29,7 +29,7 @@ class Span(NamedTuple):
     expires: int
 
     @classmethod
-    def starting(cls, now: float, lifetime: int, random: Random) -> "Span":
+    def starting(cls, now: float, lifetime: int, random: Random) -> Span:
         return cls(int.from_bytes(random(LINK_ID_BYTES)), int(now), int(now) + lifetime)
 
     def check(self, now: float, lifetime: int) -> None:
@@ -42,7 +42,7 @@ class Span(NamedTuple):
         return join(self.id.to_bytes(LINK_ID_BYTES), number(self.created), number(self.expires))
 
     @classmethod
-    def decode(cls, data: bytes) -> "Span":
+    def decode(cls, data: bytes) -> Span:
         link_id, created, expires = split(data, 3)
         return cls(read_link_id(link_id), read_number(created), read_number(expires))
 
@@ -64,7 +64,7 @@ class Party(NamedTuple):
         return join(self.name.encode(), self.fingerprint)
 
     @classmethod
-    def decode(cls, data: bytes) -> "Party":
+    def decode(cls, data: bytes) -> Party:
         name, fingerprint = split(data, 2)
         return cls(read_name(name), sized(fingerprint, DIGEST_BYTES))
 
@@ -91,7 +91,7 @@ class Offer(NamedTuple):
                 kem.check_size(name, each, kem.find(name).ciphertext_bytes)
 
     @classmethod
-    def decode(cls, data: bytes) -> "Offer":
+    def decode(cls, data: bytes) -> Offer:
         fields = split(data)
         # Prekey 0 has no field, so that each offer has one encoding.
         prekey = read_number(fields[5]) if len(fields) > 5 else 0

@@ -45,5 +45,5 @@ class Reason(StrEnum):
     """Never sent. It stands for a reason of a later release, whose reply must still settle."""
 
     @classmethod
-    def _missing_(cls, value: object) -> "Reason":
+    def _missing_(cls, value: object) -> Reason:
         return cls.OTHER

@@ -38,7 +38,7 @@ class Ticket(NamedTuple):
         return seal(ticket_key, labels.TICKET, pack(self), b"", random)
 
     @classmethod
-    def open(cls, ticket_key: Secret, sealed: bytes) -> "Ticket":
+    def open(cls, ticket_key: Secret, sealed: bytes) -> Ticket:
         return unpack(cls, unseal(ticket_key, labels.TICKET, sealed, b""))
 
 

@@ -46,7 +46,7 @@ class Scheme(NamedTuple):
     def quantum_safe(self) -> bool:
         return all(self.strength)
 
-    def check(self) -> "Scheme":
+    def check(self) -> Scheme:
         """Check the shape. Whether each KEM is installed is a question for `kem.find`."""
         if not MIN_SHARES <= len(self.shares) <= MAX_SHARES:
             problem = f"has {len(self.shares)} shares; give it {MIN_SHARES} to {MAX_SHARES}"
@@ -68,7 +68,7 @@ class Scheme(NamedTuple):
 
     @classmethod
     @lru_cache(64)  # A server reads the same few schemes on every request.
-    def decode(cls, data: bytes) -> "Scheme":
+    def decode(cls, data: bytes) -> Scheme:
         name, *columns = split(data, 4)
         try:
             return cls(read_name(name), *map(read_texts, columns)).check()
@@ -106,7 +106,7 @@ class Cost(NamedTuple):
         """Whether a derivation takes enough time and memory to plan around."""
         return self.memory_kib > 4096
 
-    def check(self) -> "Cost":
+    def check(self) -> Cost:
         if not (
             1 <= self.passes <= MAX_PASSES
             and 1 <= self.lanes <= MAX_LANES
@@ -122,7 +122,7 @@ class Cost(NamedTuple):
         return join(*map(number, self))
 
     @classmethod
-    def decode(cls, data: bytes) -> "Cost":
+    def decode(cls, data: bytes) -> Cost:
         try:
             return cls(*map(read_number, split(data, 3))).check()
         except ConfigError:
@@ -155,7 +155,7 @@ class Terms(NamedTuple):
 
     @classmethod
     @lru_cache(64)  # Each step of a call reads them.
-    def decode(cls, data: bytes) -> "Terms":
+    def decode(cls, data: bytes) -> Terms:
         deployment, device_id, name, encoded_scheme, cost, key_ids = split(data, 6)
         scheme = Scheme.decode(encoded_scheme)
         return cls(

@@ -9,14 +9,13 @@ from collections.abc import Callable, Mapping
 from enum import StrEnum
 from functools import cache
 from types import NoneType, UnionType
-from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, Union, get_args, get_origin
 
 from ska.errors import Malformed
 from ska.protocol.crypto.secret import Secret
 from ska.protocol.encoding import join, number, read_number, read_text, sized, split
 from ska.protocol.names import read_name
 
-T = TypeVar("T")
 Pair = tuple[Callable[[Any], Any], Callable[[Any], Any]]
 """How to encode, and how to decode."""
 
@@ -34,7 +33,7 @@ class Codec:
     def encode(self, value: object, kind: object = None) -> Any:
         return self._pair(kind or type(value))[0](value)
 
-    def decode(self, kind: type[T], data: Any) -> T:
+    def decode[T](self, kind: type[T], data: Any) -> T:
         decoded: T = self._pair(kind)[1](data)
         return decoded
 
@@ -74,7 +73,7 @@ class Codec:
         return encode, decode
 
 
-def _at_most_one(decode: Callable[[Any], tuple[T, ...]]) -> Callable[[Any], T | None]:
+def _at_most_one[T](decode: Callable[[Any], tuple[T, ...]]) -> Callable[[Any], T | None]:
     def first(data: Any) -> T | None:
         if len(values := decode(data)) > 1:
             raise Malformed

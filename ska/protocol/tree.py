@@ -62,7 +62,7 @@ class Link(NamedTuple):
     nodes: Secret
 
     @classmethod
-    def plant(cls, link_id: int, created: int, expires: int, key: Secret) -> "Link":
+    def plant(cls, link_id: int, created: int, expires: int, key: Secret) -> Link:
         return cls(link_id, created, expires, Secret(HEIGHT.to_bytes(4) + key.reveal()))
 
     @property
@@ -72,7 +72,7 @@ class Link(NamedTuple):
 
     def issue(
         self, peer: str, count: int, length: int, random: Random
-    ) -> tuple["Link", list[SessionKey]]:
+    ) -> tuple[Link, list[SessionKey]]:
         nodes = self._unpack()
         first = LEAVES - self.unissued
         fresh = random(_SALT.size * count)
@@ -84,7 +84,7 @@ class Link(NamedTuple):
             keys.append(SessionKey(name, expand(leaf, _KEY + head, length), peer, self.expires))
         return self._holding(nodes), keys
 
-    def collect(self, peer: str, ids: Sequence[keyid.KeyId]) -> tuple["Link", list[SessionKey]]:
+    def collect(self, peer: str, ids: Sequence[keyid.KeyId]) -> tuple[Link, list[SessionKey]]:
         nodes = self._unpack()
         keys = []
         for _, index, length, head, tag in ids:
@@ -99,7 +99,7 @@ class Link(NamedTuple):
         packed = self.nodes.reveal()
         return [packed[at : at + NODE_BYTES] for at in range(0, len(packed), NODE_BYTES)]
 
-    def _holding(self, nodes: list[bytes]) -> "Link":
+    def _holding(self, nodes: list[bytes]) -> Link:
         return Link(self.id, self.created, self.expires, Secret(b"".join(nodes)))
 
 

@@ -63,10 +63,10 @@ class Charter(NamedTuple):
     keys: tuple[bytes, ...]
 
     @classmethod
-    def found(cls, deployment: bytes, public: bytes) -> "Charter":
+    def found(cls, deployment: bytes, public: bytes) -> Charter:
         return cls(deployment, key_id(public), 1, (public,))
 
-    def successor(self, keys: Sequence[bytes]) -> "Charter":
+    def successor(self, keys: Sequence[bytes]) -> Charter:
         return self._replace(number=self.number + 1, keys=tuple(keys))
 
 
@@ -104,7 +104,7 @@ class Power(StrEnum):
     """The subject is the fingerprint of the device with this name."""
 
     @classmethod
-    def _missing_(cls, value: object) -> "Power":
+    def _missing_(cls, value: object) -> Power:
         raise Malformed
 
 

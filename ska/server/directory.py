@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Self, TypeVar
+from typing import TYPE_CHECKING, Self
 
 from msgspec import structs
 
@@ -33,7 +33,6 @@ from ska.server.vault import KeyLost, Vault, VaultUnavailable, kinds, pending
 if TYPE_CHECKING:
     from ska.common.pki import CertificateAuthority
 
-T = TypeVar("T")
 
 CA = "ca.pem"
 CA_KEY = "ca.key"
@@ -111,7 +110,7 @@ class Directory:
         return self._keys[label]
 
     @cached_property
-    def cas(self) -> list["CertificateAuthority"]:
+    def cas(self) -> list[CertificateAuthority]:
         """The oldest first. Later ones come from the keystone, so every node has the same."""
         first = open_ca(self.path)
         listed = [
@@ -151,7 +150,7 @@ class Directory:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _across_a_move(self, use: Callable[[Vault], T]) -> T:
+    def _across_a_move[T](self, use: Callable[[Vault], T]) -> T:
         vault = self.vault
         try:
             return use(vault)
@@ -237,14 +236,14 @@ def open_database(path: Path, settings: Config) -> Database:
     return sqlite.Sqlite(path / sqlite.FOLDER / sqlite.FILE)
 
 
-def open_ca(path: Path) -> "CertificateAuthority":
+def open_ca(path: Path) -> CertificateAuthority:
     from ska.common.pki import CertificateAuthority
 
     try:
         return CertificateAuthority.load(
             Secret((path / CA_KEY).read_bytes()), (path / CA).read_bytes()
         )
-    except (OSError, ValueError, TypeError):
+    except OSError, ValueError, TypeError:
         raise StorageError(
             f"cannot load {CA} and {CA_KEY} from {path}; restore them from the directory's backup"
         ) from None

@@ -29,14 +29,14 @@ class Keystone(NamedTuple):
     """Says where the vault has it, and is no secret."""
 
     @classmethod
-    def make(cls, vault: Vault, check_key: Secret, secret: Secret | None = None) -> "Keystone":
+    def make(cls, vault: Vault, check_key: Secret, secret: Secret | None = None) -> Keystone:
         secret = secret or Secret(os.urandom(KEY_BYTES))
         handle, protected = vault.protect(secret)
         check = mac(check_key, handle.encode(), protected)
         return cls(secret, pack(_Pointer(handle, protected, check)))
 
     @classmethod
-    def release(cls, vault: Vault, check_key: Secret, pointer: object) -> "Keystone":
+    def release(cls, vault: Vault, check_key: Secret, pointer: object) -> Keystone:
         """The pointer picks a key of the vault, where on a shared KMS others can make one too."""
         try:
             handle, protected, check = unpack(_Pointer, pointer)
@@ -44,7 +44,7 @@ class Keystone(NamedTuple):
                 return cls(
                     vault.release(handle, protected), pack(_Pointer(handle, protected, check))
                 )
-        except (Malformed, TypeError):
+        except Malformed, TypeError:
             pass
         raise StorageError(
             "the store's first record is damaged or was changed, or ca.key is not this server's; "
@@ -59,7 +59,7 @@ class Keystone(NamedTuple):
         return derive(self.secret, label)
 
     @property
-    def note(self) -> "Note":
+    def note(self) -> Note:
         return Note(self.key(labels.ROW_KEY), self.pointer)
 
 
@@ -96,7 +96,7 @@ def read_note(path: Path) -> Note | None:
 
     try:
         return _FORMAT.decode(str(path / FILE), (path / FILE).read_bytes(), read, "")
-    except (FileNotFoundError, Damaged):
+    except FileNotFoundError, Damaged:
         return None
     except OSError as error:
         raise files.failure("read", path / FILE, error) from None

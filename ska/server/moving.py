@@ -47,7 +47,7 @@ class _Keys(NamedTuple):
     wrap: list[WrapKeyRow]
 
     @classmethod
-    def read(cls, records: Records) -> "_Keys":
+    def read(cls, records: Records) -> _Keys:
         # Whoever changes keys takes this lock, and so did a killed move whose commit is under way.
         pointer = records.decisions.meta(lock=True).keystone
         records.check_keys()

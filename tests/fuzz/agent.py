@@ -133,7 +133,7 @@ def requests(lab):
             [(message, payload)] = HttpRequestParser(connection, loop, 1 << 20).feed_data(
                 head + body
             )[0]
-        except (HttpProcessingError, ValueError):
+        except HttpProcessingError, ValueError:
             raise InputError("aiohttp refuses this, and the agent never sees it") from None
         request = web.BaseRequest(message, payload, connection, None, None, loop)
         payload.feed_eof()

@@ -156,7 +156,7 @@ def public_key(algorithm, data):
 
 def each(function, algorithms, *columns):
     need(all(len(column) == len(algorithms) for column in columns))
-    return list(map(function, algorithms, *columns))
+    return list(map(function, algorithms, *columns, strict=True))
 
 
 def public(algorithm, seed):

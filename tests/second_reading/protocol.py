@@ -90,7 +90,7 @@ def read_invite(file):
             payload[1:], read_terms, split, many(text), bytes, bytes, u64, sized(32), more
         )
         need(with_wrap_keys(terms, keys) == terms)
-    except (Failure, ValueError):
+    except Failure, ValueError:
         raise Failure("input") from None
     return Invite(terms, keys, Route(urls, ca, proxy_ca, credential), expires, secret, *rest)
 

@@ -123,7 +123,7 @@ class Consumers:
     def with_psk(self, psk: handshakes.Psk) -> Consumer | None:
         return self._current(_file(psk.key, psk.identity))
 
-    def chooser(self, hosts: Sequence[str]) -> "Chooser":
+    def chooser(self, hosts: Sequence[str]) -> Chooser:
         """One context cannot do both: given a certificate, OpenSSL passes over a TLS 1.3 PSK."""
         certified = self.server_context(hosts)
         try:

@@ -71,9 +71,9 @@ async def _body(request: web.BaseRequest) -> Json:
                 while await request.content.readany():
                     pass
         raise InputError(f"the body is over {MAX_BODY_BYTES >> 20} MiB; send less") from None
-    except (TimeoutError, web.RequestPayloadError):
+    except TimeoutError, web.RequestPayloadError:
         raise InputError("the body did not arrive whole; send it again") from None
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         body = None
     if not isinstance(body, dict):
         raise InputError("the body shall be a JSON object")

@@ -8,7 +8,7 @@ import asyncio
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from ska.agent.links import WAIT_SECONDS
 from ska.common.threads import in_thread
@@ -21,7 +21,6 @@ MAX_NEW_QUEUES = 128
 MAX_THREADS = 2 * MAX_NEW_QUEUES
 _MAX_KNOWN_QUEUES = 100_000
 
-T = TypeVar("T")
 Take = Callable[[list[str]], list[SessionKey]]
 Outcome = list[SessionKey] | Exception
 
@@ -32,11 +31,11 @@ class Threads:
     def __init__(self, most: int) -> None:
         self._free = asyncio.Semaphore(most)
 
-    async def run(self, work: Callable[..., T], *args: object) -> T:
+    async def run[T](self, work: Callable[..., T], *args: object) -> T:
         # A client that hangs up does not end the thread, so it must not free its place.
         return await asyncio.shield(await self.start(work, *args))
 
-    async def start(self, work: Callable[..., T], *args: object) -> asyncio.Future[T]:
+    async def start[T](self, work: Callable[..., T], *args: object) -> asyncio.Future[T]:
         try:
             async with asyncio.timeout(WAIT_SECONDS) if self._free.locked() else nullcontext():
                 await self._free.acquire()
@@ -50,7 +49,7 @@ class Threads:
 class _Request(NamedTuple):
     items: Sequence[str]
     """One for each key: its id, or nothing if it is yet to be issued."""
-    future: "asyncio.Future[list[SessionKey]]"
+    future: asyncio.Future[list[SessionKey]]
 
 
 class Queues:

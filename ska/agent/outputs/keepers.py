@@ -125,6 +125,6 @@ class Keepers:
                 log(problem, logging.ERROR)
             self._unclosed[settings] = problem
 
-    def _ended(self, task: "asyncio.Task[None]") -> None:
+    def _ended(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (error := task.exception()) and not self.crashed.done():
             self.crashed.set_exception(error)

@@ -6,12 +6,11 @@ that peer's WireGuard public key, or by no bytes where there can be only one.
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from ska.agent.outputs.settings import Settings
 from ska.protocol.crypto.secret import Secret
 
-S = TypeVar("S", bound=Settings)
 ONLY = b""
 
 
@@ -42,7 +41,7 @@ class Survey(NamedTuple):
     fwmark: int | None = None
 
 
-class Output(ABC, Generic[S]):
+class Output[S: Settings](ABC):
     def __init__(self, settings: S) -> None:
         self.settings = settings
 

@@ -118,7 +118,7 @@ def begin(
     random: Random,
     now: float,
     label: str = "",
-) -> "End":
+) -> End:
     """Return this end, closed. Raise `ValueError` if the peer's key is of low order.
 
     `label` is the output's kind and name. WireGuard has none, as its keys are its own.
@@ -137,7 +137,7 @@ def begin(
     return role(context, combine(_GATE, context, shared), timing, random, now)
 
 
-def gather(ends: Iterable["End"], timing: Timing, now: float) -> bool:
+def gather(ends: Iterable[End], timing: Timing, now: float) -> bool:
     """Just before an end falls due, make due with it all that soon would. Say if any were.
 
     Their keys can then share one write, and they stay together from then on. They must go before

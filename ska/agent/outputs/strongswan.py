@@ -65,7 +65,7 @@ class StrongSwanOutput(Output[StrongSwan]):
         with self._session() as daemon:
             try:
                 connection = self._connection(daemon)
-            except (ConfigError, Unavailable):
+            except ConfigError, Unavailable:
                 self._close(daemon)
                 raise
             # `swanctl --load-creds` unloads it, and so does a restart.
@@ -98,7 +98,7 @@ class StrongSwanOutput(Output[StrongSwan]):
         self._key = None
         try:
             self._load(daemon, self._connection(daemon)["ppk_id"].decode(), os.urandom(KEY_BYTES))
-        except (ConfigError, Unavailable):
+        except ConfigError, Unavailable:
             daemon.unload_shared({"id": self._handle})
         _end(daemon, self._sas(daemon))
 
@@ -192,7 +192,7 @@ class StrongSwanOutput(Output[StrongSwan]):
                 connection.settimeout(_SECONDS)
                 connection.connect(path)
                 yield vici.Session(connection)
-        except (FileNotFoundError, ConnectionRefusedError):
+        except FileNotFoundError, ConnectionRefusedError:
             self._key = None
             raise _Absent(f"strongSwan is not at {path}; start it, or correct socket") from None
         except PermissionError:

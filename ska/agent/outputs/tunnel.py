@@ -56,7 +56,7 @@ class Resolver:
         self._addresses = self._addresses[1:] + self._addresses[:1]
         return next(iter(self._addresses), None)
 
-    def _learn(self, asked: "asyncio.Future[Any]") -> None:
+    def _learn(self, asked: asyncio.Future[Any]) -> None:
         with suppress(OSError, UnicodeError, asyncio.CancelledError):
             self._addresses = [each[4][0] for each in asked.result()]
         pause = _RESOLVE_SECONDS if self._addresses else _RESOLVE_AGAIN_SECONDS

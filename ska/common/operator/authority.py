@@ -182,7 +182,7 @@ class Authority:
         self._unlock()
         return file.unlock(self.passphrase).public in self._follow(file, self._published()).keys
 
-    def _add(self, path: Path) -> "Authority":
+    def _add(self, path: Path) -> Authority:
         check_outside(path, self._desk.server_directory)
         file, key = self._current()
         if len(file.charter.keys) >= trust.MAX_KEYS - (path.suffix != ".next"):

@@ -50,7 +50,7 @@ class AuthorityFile(NamedTuple):
         except AuthenticationFailed:
             raise InputError(f"that is not the passphrase of {self.path}; try again") from None
 
-    def holding(self, key: Key, passphrase: str | None) -> "AuthorityFile":
+    def holding(self, key: Key, passphrase: str | None) -> AuthorityFile:
         if not passphrase:
             return self._replace(seed=key.seed, salt=b"")
         salt = os.urandom(_SALT_BYTES)

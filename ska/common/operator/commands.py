@@ -49,7 +49,7 @@ class Operator:
         self._authority: Authority | None = None
 
     @property
-    def authority(self) -> "Authority":
+    def authority(self) -> Authority:
         from ska.common.operator.authority import Authority
 
         self._authority = self._authority or Authority(self._desk, *self._authority_options)
@@ -221,7 +221,7 @@ class Operator:
         """`audit`, without holding them all in memory."""
         return (event for _, event in _events(self._desk, 0, last, device))
 
-    def news(self, device: str | None = None) -> "News":
+    def news(self, device: str | None = None) -> News:
         """Start following the audit log from now."""
         return News(self._desk, device)
 
@@ -240,7 +240,7 @@ class Operator:
                 raise
         return changed
 
-    def _write(self, order: Order, targets: Mapping[str, StrPath | BinaryIO]) -> "list[Made]":
+    def _write(self, order: Order, targets: Mapping[str, StrPath | BinaryIO]) -> list[Made]:
         from ska.common.operator.inviting import Inviter
 
         with self._desk.inviting():

@@ -2,15 +2,13 @@
 
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from ska.errors import ConfigError, InputError, Refused, SkaError, Unavailable
 from ska.protocol.admin import Failure
 from ska.protocol.encoding import printable
 from ska.protocol.reasons import Reason
 from ska.protocol.trust import Charter, Key
-
-T = TypeVar("T")
 
 
 class Desk(Protocol):
@@ -19,7 +17,7 @@ class Desk(Protocol):
     """How many warrants fit in one request."""
     server_directory: Path | None
 
-    def ask(self, request: object, result: type[T]) -> T:
+    def ask[T](self, request: object, result: type[T]) -> T:
         """Carry out one of `ska.protocol.admin`'s requests, or raise its failure."""
 
     def own_powers(self) -> tuple[Charter, Key] | None:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import BinaryIO, NamedTuple, TypeVar
+from typing import BinaryIO, NamedTuple
 
 from ska.common import files
 from ska.common.operator import authority_file
@@ -17,7 +17,6 @@ from ska.protocol.invite import Invite, Vouching, read_wrap_keys
 from ska.protocol.scheme import SCHEMES, Scheme, Terms
 from ska.protocol.trust import Power, Warrant
 
-T = TypeVar("T")
 Target = files.StrPath | BinaryIO
 
 
@@ -151,7 +150,7 @@ class Inviter:
         return b""
 
 
-def _batches(items: Sequence[T], size: int) -> Iterator[tuple[T, ...]]:
+def _batches[T](items: Sequence[T], size: int) -> Iterator[tuple[T, ...]]:
     return (tuple(items[start : start + size]) for start in range(0, len(items), size))
 
 

@@ -22,7 +22,7 @@ class Moment(NamedTuple):
     wall: float = 0
     server: float = 0
 
-    def is_within(self, seconds: float, now: "Moment") -> bool:
+    def is_within(self, seconds: float, now: Moment) -> bool:
         """Every clock must agree, so that a wrong one can only bring a sync forward."""
         elapsed = now.running - self.running
         return self.boot == now.boot and 0 <= elapsed < seconds > abs(now.wall - self.wall)

@@ -40,7 +40,7 @@ def state_change(state: State) -> Changes:
     return {DEVICE: state}
 
 
-def card_change(card: "Card") -> Changes:
+def card_change(card: Card) -> Changes:
     return {CARD: card}
 
 
@@ -103,7 +103,7 @@ class Files(Records):
         pin: Pin | None = self.load(peer + PIN)
         return pin
 
-    def card(self) -> "Card | None":
+    def card(self) -> Card | None:
         """A damaged one is as good as none: the server has a copy, or the authority signs again."""
         with suppress(Damaged):
             card: Card | None = self.load(CARD)
@@ -162,7 +162,7 @@ class Home:
         """Return the name of the enrolled device, having migrated a home of an older format."""
         try:
             os.stat(self.state)
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             found = None
         except OSError as error:
             raise failure("open", self.path, error) from None

@@ -47,7 +47,7 @@ class Held(NamedTuple):
     """The running time since which it has been seen expired."""
 
     @classmethod
-    def new(cls, link: Link, prekey: int, now: Moment, *, fetched: bool) -> "Held":
+    def new(cls, link: Link, prekey: int, now: Moment, *, fetched: bool) -> Held:
         return cls(*link, prekey, fetched, now.running + link.expires - link.created)
 
     @property
@@ -74,7 +74,7 @@ class Held(NamedTuple):
         margin = min(2 * SYNC_SECONDS, self.life / 50)
         return 0 if self.life > lifetime else max(self.left(now) - self.life * 2 / 3 - margin, 0)
 
-    def aged(self, now: Moment, certain: float) -> "Held | None":
+    def aged(self, now: Moment, certain: float) -> Held | None:
         """Return None if it must be erased by `certain`, a running time that has surely come."""
         ends = self.ends or now.running + self.life
         lapsed = (self.lapsed or now.running) if self.expires <= now.server else 0
@@ -113,7 +113,7 @@ class Links(NamedTuple):
     lifetime: int = 0
     """That of a new link with this peer, as of the last sync."""
 
-    def for_issuing(self, count: int, now: Moment, *, cut_off: bool) -> "Links | None":
+    def for_issuing(self, count: int, now: Moment, *, cut_off: bool) -> Links | None:
         """Return these links with the one to issue on as `outgoing`, or None if there is none."""
         old, new = (
             each if each and each.can_issue(count, now) else None
@@ -137,7 +137,7 @@ class Links(NamedTuple):
             return 0
         return newest.due_in(now, min(lifetime, self.lifetime or lifetime))
 
-    def issuing_on(self, new: Held) -> "Links":
+    def issuing_on(self, new: Held) -> Links:
         links = self._replace(in_use=True, verdict=None, lifetime=new.life)
         if self.successor and self.successor.fetched:
             links = links._replace(outgoing=self.successor)
@@ -152,17 +152,17 @@ class Links(NamedTuple):
     def bars(self, link: Link, prekey: int) -> bool:
         return prekey <= self.bar.prekey and link.expires <= self.bar.expires
 
-    def collecting_on(self, new: Held) -> "Links":
+    def collecting_on(self, new: Held) -> Links:
         installed = (*self.installed, Installed(new.prekey, new.id))
         return self._replace(incoming=(*self.incoming, new), installed=installed, verdict=None)
 
-    def without_outgoing(self) -> "Links":
+    def without_outgoing(self) -> Links:
         return self._replace(outgoing=None, successor=None)
 
-    def ended(self) -> "Links":
+    def ended(self) -> Links:
         return self.without_outgoing()._replace(incoming=())
 
-    def judged(self, verdict: Reason | None, now: Moment) -> "Links":
+    def judged(self, verdict: Reason | None, now: Moment) -> Links:
         """Any other verdict says only that the server does not know the peer, or these links."""
         if self.verdict in GONE and verdict not in GONE:
             return self
@@ -174,7 +174,7 @@ class Links(NamedTuple):
         in_use = self.in_use and verdict is not Reason.PEER_REVOKED
         return links._replace(verdict=verdict, judged_at=now.running, in_use=in_use)
 
-    def reconciled(self, finding: Finding, now: Moment) -> "Links":
+    def reconciled(self, finding: Finding, now: Moment) -> Links:
         links = self.judged(finding.verdict, now)
         if finding.verdict:
             return links
@@ -188,7 +188,7 @@ class Links(NamedTuple):
         )
         return links._replace(outgoing=old, successor=new, lifetime=finding.lifetime)
 
-    def aged(self, now: Moment, certain: float, oldest_prekey: int) -> "Links":
+    def aged(self, now: Moment, certain: float, oldest_prekey: int) -> Links:
         old, new, *incoming = (
             each and each.aged(now, certain)
             for each in (self.outgoing, self.successor, *self.incoming)

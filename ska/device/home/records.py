@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 from ska.common.documents import Damaged, Json
 from ska.device.home import slots, tips
@@ -35,7 +35,6 @@ _UNFINISHED = "changes"
 _OF_ONE_FILE = errno.EIO, errno.EACCES, errno.EISDIR
 _MOST_KNOWN = 256
 
-T = TypeVar("T")
 Changes = dict[str, Any]
 """By file, the record that it is to hold."""
 
@@ -103,7 +102,7 @@ class Records(Slotted):
             self._begin(changes)
             self.load(DEVICE)
 
-    def save_from(self, source: "Records", changes: Changes) -> None:
+    def save_from(self, source: Records, changes: Changes) -> None:
         """`save`, with changes that come from another home. That keeps no copy of their keys."""
         begun = source._begin(changes)
         source.remove(*(name for name in source.names() if name.endswith(LINKS)))
@@ -180,7 +179,7 @@ class Records(Slotted):
         self._remember(name, known)
         return known
 
-    def _decode(self, name: str, raw: bytes, read: Callable[[Json], T]) -> T:
+    def _decode[T](self, name: str, raw: bytes, read: Callable[[Json], T]) -> T:
         return FORMAT.decode(os.path.join(self.path, name), raw, read, _remedy(name))
 
     def _remember(self, name: str, known: Known) -> None:

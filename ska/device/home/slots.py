@@ -52,11 +52,11 @@ class Version(NamedTuple):
         return f"<Version {self.generation}>"
 
     @classmethod
-    def first(cls, body: bytes, tip: bytes) -> "Version":
+    def first(cls, body: bytes, tip: bytes) -> Version:
         room = max(_BLOCK, 1 << len(body).bit_length())
         return _version(0, 0, room, body, hashlib.sha256(body).digest(), tip)
 
-    def followed_by(self, body: bytes, tip: bytes) -> "Version | None":
+    def followed_by(self, body: bytes, tip: bytes) -> Version | None:
         """Return None if the body needs a file of another size."""
         if body == self.body:
             return _version(self.generation + 1, self.slot, self.room, body, self.digest, tip)

@@ -67,7 +67,7 @@ class Agenda(NamedTuple):
     swept: float = 0
     """The running time of the last look for links to erase."""
 
-    def stating(self, *peers: str) -> "Agenda":
+    def stating(self, *peers: str) -> Agenda:
         return self._replace(changed=tuple(dict.fromkeys((*self.changed, *peers))))
 
 

@@ -2,14 +2,13 @@
 
 from binascii import a2b_base64, b2a_base64
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from ska.common.documents import Json
 from ska.errors import Malformed
 from ska.protocol.crypto.secret import Secret
 from ska.protocol.structures import Codec
 
-R = TypeVar("R", bound=NamedTuple)
 _LIMIT = 2**63
 
 
@@ -56,5 +55,5 @@ def to_json(record: NamedTuple) -> Json:
     return dict(zip(record._fields, _JSON.encode(record), strict=True))
 
 
-def from_json(kind: type[R], data: Json) -> R:
+def from_json[R: NamedTuple](kind: type[R], data: Json) -> R:
     return _JSON.decode(kind, [data[name] for name in kind._fields])

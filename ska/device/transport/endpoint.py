@@ -56,7 +56,7 @@ def tls_context(route: Route, credential: str) -> ssl.SSLContext:
                 context.load_cert_chain(f.name, password=bytes)
         else:
             context.load_cert_chain(credential, password=bytes)
-    except (OSError, ValueError, TypeError):
+    except OSError, ValueError, TypeError:
         raise StorageError(
             f"cannot load the certificate {credential}; check that its disk has room, "
             "and restore the file or enrol a new home"
@@ -129,13 +129,13 @@ class Endpoint:
         except Failed:
             return False
 
-    def by_address(self) -> list["Endpoint"]:
+    def by_address(self) -> list[Endpoint]:
         """Return one for each of the name's addresses, if it has several."""
         try:
             url = Url.read(self.url)
             direct = not (self.address or proxy_for(url))
             found = socket.getaddrinfo(*url.address, type=socket.SOCK_STREAM) if direct else []
-        except (ConfigError, OSError):
+        except ConfigError, OSError:
             return []
         addresses = dict.fromkeys(str(each[4][0]) for each in found)
         return [

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import TypeVar
 
 from ska.device.refusals import NeverSent
 from ska.device.transport import failures
@@ -16,8 +15,6 @@ from ska.device.transport.line import Line, start
 from ska.errors import AuthenticationFailed
 from ska.protocol.envelope import WATCH_SECONDS
 from ska.protocol.route import Route
-
-T = TypeVar("T")
 
 _ANSWER_SECONDS = 20
 _LEAST_SECONDS = 0.5
@@ -122,7 +119,7 @@ class Network:
         for each in self._listed:
             each.close()
 
-    def deliver(
+    def deliver[T](
         self, request: bytes, patience: float, read: Callable[[bytes], T], *, watching: bool = False
     ) -> tuple[T, Route]:
         """Return the first answer that `read` finds authentic, and the route that it came by."""

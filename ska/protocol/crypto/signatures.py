@@ -48,7 +48,7 @@ class Signature(NamedTuple):
     def verify(self, public: bytes, signature: bytes, message: bytes) -> None:
         try:
             self.load_public(public).verify(signature, message)
-        except (InvalidSignature, ValueError):
+        except InvalidSignature, ValueError:
             raise AuthenticationFailed(
                 "the key server sent something that its owner did not sign; tell its operator"
             ) from None

@@ -114,7 +114,7 @@ class Writer:
         row = saved.keystone.secret.reveal(), saved.keystone.pointer, saved.epoch
         self._rows(_KEYSTONE, ("secret", "pointer", "epoch"), [row])
 
-    def table(self, table: tables.Table[tables.R], page: Sequence[tables.R]) -> None:
+    def table[R: NamedTuple](self, table: tables.Table[R], page: Sequence[R]) -> None:
         self._rows(table.name.encode(), table.row._fields, page)
 
     def devices(self, page: Iterable[SavedDevice]) -> None:
@@ -225,7 +225,7 @@ class Reader:
             raise self._damaged()
         return None
 
-    def table(self, table: tables.Table[tables.R]) -> Iterator[list[tables.R]]:
+    def table[R: NamedTuple](self, table: tables.Table[R]) -> Iterator[list[R]]:
         for kind, page in self._pages(wanted := table.name.encode()):
             if kind in (_DEVICES, _EVENTS):
                 return
@@ -240,7 +240,7 @@ class Reader:
                 continue
             try:
                 saved = list(map(self._device, page))
-            except (Malformed, LookupError, TypeError):
+            except Malformed, LookupError, TypeError:
                 raise self._damaged() from None
             yield saved
 
@@ -249,7 +249,7 @@ class Reader:
             if kind == _EVENTS:
                 yield self._typed(tables.AUDIT, [{"id": 0, "hour": None} | row for row in page])
 
-    def _typed(self, table: tables.Table[tables.R], page: list[Named]) -> list[tables.R]:
+    def _typed[R: NamedTuple](self, table: tables.Table[R], page: list[Named]) -> list[R]:
         try:
             rows = [migrations.upgraded(table, row, self._format) for row in page]
         except LookupError:
@@ -287,7 +287,7 @@ class Reader:
             if not migrations.has_right_types(header := Header(*row)):
                 raise Malformed
             return found, header, checksum
-        except (Malformed, ValueError, TypeError):
+        except Malformed, ValueError, TypeError:
             raise self._damaged() from None
 
     def _pages(self, wanted: bytes) -> Iterator[tuple[bytes, list[Named]]]:
@@ -302,7 +302,7 @@ class Reader:
                 if kind not in _KINDS:
                     raise Malformed
                 named = self._named(kind, encoded) if kind == wanted else []
-            except (AuthenticationFailed, Malformed, ValueError, LookupError):
+            except AuthenticationFailed, Malformed, ValueError, LookupError:
                 raise self._damaged() from None
             yield kind, named
         if self._stream.read(1):

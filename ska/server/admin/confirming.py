@@ -156,7 +156,7 @@ class Confirmation:
             )
         elif card and (charter := records.cards.charter()):
             signers = signer_of(charter, card.warrants[0]), b""
-            ids = map(records.cards.put, card.warrants, signers)
+            ids = map(records.cards.put, card.warrants, signers, strict=False)
             row, keys = (
                 row._replace(warrants=join(*ids)),
                 keys._replace(attestation=card.attestation),

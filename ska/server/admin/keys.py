@@ -23,7 +23,7 @@ class NewKeys(NamedTuple):
     wrap: dict[str, tuple[str, bytes]]
 
     @classmethod
-    def make(cls, vault: Vault, kems: Iterable[str]) -> "NewKeys":
+    def make(cls, vault: Vault, kems: Iterable[str]) -> NewKeys:
         return cls(NewKey.make(vault), {kem: vault.create_wrap_key(kem) for kem in kems})
 
     def install(self, records: Records, now: int) -> None:

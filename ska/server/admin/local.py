@@ -2,7 +2,6 @@
 
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import TypeVar
 
 from ska.common import files
 from ska.errors import Unavailable
@@ -11,8 +10,6 @@ from ska.server.admin import requests
 from ska.server.admin.rights import Actor
 from ska.server.directory import Directory
 from ska.server.store.records import Records
-
-T = TypeVar("T")
 
 _INVITING = "inviting"
 
@@ -26,7 +23,7 @@ class Local:
         self.server_directory: Path | None = directory.path
         self._directory = directory
 
-    def ask(self, request: object, result: type[T]) -> T:
+    def ask[T](self, request: object, result: type[T]) -> T:
         directory, store = self._directory, self._directory.store
         answer: object
         if not admin.changes(request):

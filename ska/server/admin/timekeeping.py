@@ -28,7 +28,7 @@ class Readings(NamedTuple):
     running: int = 0
     hours: tuple[Reading, ...] = ()
 
-    def after(self, seconds: int, now: int) -> "Readings":
+    def after(self, seconds: int, now: int) -> Readings:
         running, hours = self.running + seconds, list(self.hours)
         if hours and running - hours[-1].running < _HOUR:
             start, lowest, highest = hours[-1]

@@ -3,11 +3,8 @@
 import asyncio
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 from ska.server.service.throttle import Busy
-
-T = TypeVar("T")
 
 _THREADS = 4
 
@@ -20,7 +17,7 @@ class Queue:
         self._total = 0
         self._waiting: dict[Hashable, int] = {}
 
-    async def run(self, sender: Hashable, work: Callable[[], T]) -> T:
+    async def run[T](self, sender: Hashable, work: Callable[[], T]) -> T:
         waiting = self._waiting.get(sender, 0)
         if self._total >= self._crowded and waiting >= self._share:
             raise Busy

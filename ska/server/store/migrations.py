@@ -6,7 +6,7 @@ migrated by copying each row through the steps into today's tables, in one trans
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ska.errors import Malformed, StorageError
 from ska.protocol import identity
@@ -46,7 +46,7 @@ STEPS: Mapping[int, Callable[[str, Named], Named]] = {1: _from_1}
 """By the format that each starts from."""
 
 
-def upgraded(table: Table[tables.R], row: Named, found: int) -> tables.R:
+def upgraded[R: NamedTuple](table: Table[R], row: Named, found: int) -> R:
     for step in range(found, schema.FORMAT):
         row = STEPS[step](table.name, row)
     if table is tables.META:
@@ -55,7 +55,7 @@ def upgraded(table: Table[tables.R], row: Named, found: int) -> tables.R:
 
 
 def has_right_types(row: Row) -> bool:
-    return all(map(isinstance, row, type(row).__annotations__.values()))
+    return all(map(isinstance, row, type(row).__annotations__.values(), strict=True))
 
 
 def is_consistent(row: Row) -> bool:
@@ -97,7 +97,7 @@ def migrate(database: Database, row_key: Secret, keystone: bytes, *, trusted: bo
         for table, columns in old.items():
             try:
                 copier.copy(table, _pages(cursor, table, columns))
-            except (KeyError, ValueError):
+            except KeyError, ValueError:
                 raise StorageError(
                     f"the store's table {table.name} does not have the columns of format {found}; "
                     "move the store away or empty its database, then run `ska restore`"

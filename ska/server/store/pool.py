@@ -3,7 +3,7 @@
 import select
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Generic, Protocol, TypeVar
+from typing import Protocol
 
 
 class Connection(Protocol):
@@ -12,10 +12,7 @@ class Connection(Protocol):
     def close(self) -> None: ...
 
 
-C = TypeVar("C", bound=Connection)
-
-
-class Pool(Generic[C]):
+class Pool[C: Connection]:
     """Holds as many connections as threads have used at once, so no thread waits for another."""
 
     def __init__(self, connect: Callable[[], C], reusable: Callable[[C], bool]) -> None:

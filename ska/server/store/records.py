@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from ska.errors import SkaError
 from ska.protocol.crypto.secret import Secret
@@ -31,8 +31,6 @@ from ska.server.store.tables import (
 )
 from ska.server.store.wrap_keys import WrapKeys
 from ska.server.vault import KeyLost, Releaser
-
-T = TypeVar("T")
 
 _BATCH = 1000
 
@@ -241,13 +239,13 @@ class Store:
         session = Session(cursor, self._row_key, self.database.locking)
         return Records(session, self._vault, self._released)
 
-    def transact(self, work: Callable[[Records], T]) -> T:
+    def transact[T](self, work: Callable[[Records], T]) -> T:
         """Run `work` in a transaction, again whenever it loses a race."""
         while True:
             with suppress(LostRace), self.writing() as records:
                 return work(records)
 
-    def decide(self, work: Callable[[Records], T]) -> T:
+    def decide[T](self, work: Callable[[Records], T]) -> T:
         """`transact`, for a change that nobody would make good if the journal lost it."""
         result = self.transact(work)
         self.database.flush()

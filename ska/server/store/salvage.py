@@ -61,7 +61,7 @@ def _connect(file: Path) -> sqlite3.Connection:
 def _rows(connection: sqlite3.Connection, table: str) -> Iterator[Named]:
     try:
         connection.execute(f"SELECT * FROM {table} LIMIT 0")
-    except (sqlite3.Error, UnicodeError):
+    except sqlite3.Error, UnicodeError:
         return  # Its definition is lost, so no probe would find a row.
     sql = f"SELECT rowid, * FROM {table} WHERE rowid >= ? ORDER BY rowid LIMIT 1"
     start = failures = 0
@@ -69,7 +69,7 @@ def _rows(connection: sqlite3.Connection, table: str) -> Iterator[Named]:
         try:
             found = connection.execute(sql, (start,))
             row = found.fetchone()
-        except (sqlite3.Error, UnicodeError):
+        except sqlite3.Error, UnicodeError:
             start += 1 << (failures // _PROBES_PER_STRIDE)
             failures += 1
             continue

@@ -28,7 +28,7 @@ class NewKey(NamedTuple):
     protected: bytes
 
     @classmethod
-    def make(cls, vault: Vault) -> "NewKey":
+    def make(cls, vault: Vault) -> NewKey:
         key = Secret(os.urandom(KEY_BYTES))
         return cls(key, *vault.protect(key))
 

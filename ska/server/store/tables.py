@@ -6,7 +6,7 @@ So whoever can only write to the store can delete a row or put an old one back, 
 
 import hmac
 from collections.abc import Iterator, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from msgspec import msgpack
 
@@ -17,8 +17,6 @@ from ska.server.store.database import Cursor, Row, StoreUnavailable
 
 PAGE = 200
 
-R = TypeVar("R", bound=NamedTuple)
-
 
 class DamagedRecord(StoreUnavailable):
     """A row is not as the key server wrote it."""
@@ -28,7 +26,7 @@ class LostRace(Exception):
     """Another request changed the row first. The transaction is undone; read and try again."""
 
 
-class Checked(NamedTuple, Generic[R]):
+class Checked[R: NamedTuple](NamedTuple):
     """Unless it is `sound`, a row's fields may be anything, even of another type."""
 
     row: R
@@ -36,7 +34,7 @@ class Checked(NamedTuple, Generic[R]):
     tag: bytes
 
 
-class Table(Generic[R]):
+class Table[R: NamedTuple]:
     def __init__(
         self, name: str, row: type[R], key: str, what: str, *, untagged: Sequence[str] = ()
     ) -> None:
@@ -91,7 +89,7 @@ class Session(NamedTuple):
     locking: str
 
 
-class Rows(Generic[R]):
+class Rows[R: NamedTuple]:
     """One table, in one session. A `where` is SQL of this package, never a user's text."""
 
     def __init__(self, session: Session, table: Table[R]) -> None:

@@ -84,7 +84,7 @@ class EmbeddedVault(LocalVault):
             return FORMAT, entries
         except OSError as error:
             problem = error.strerror
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        except ValueError, LookupError, TypeError, AttributeError, RecursionError:
             problem = "it is damaged"
         raise KeyLost(f"cannot read {self._path}: {problem}; restore it from its backup")
 

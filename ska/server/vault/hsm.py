@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from ska.errors import ConfigError
 from ska.protocol.crypto.secret import KEY_BYTES, Secret
@@ -25,7 +25,6 @@ except ImportError:
         'PKCS#11 needs python-pkcs11, which is missing; run `pip install ".[pkcs11]"` in a clone'
     ) from None
 
-T = TypeVar("T")
 
 _CBC: dict[str, Any] = {"mechanism": Mechanism.AES_CBC, "mechanism_param": bytes(16)}
 _UNREADABLE = {Attribute.PRIVATE: True, Attribute.SENSITIVE: True, Attribute.EXTRACTABLE: False}
@@ -40,7 +39,7 @@ class _Login:
         self._module: Any = None
         self._refused: list[tuple[Pkcs11Config, Secret]] = []
 
-    def run(self, settings: Pkcs11Config, work: Callable[[pkcs11.Session], T]) -> T:
+    def run[T](self, settings: Pkcs11Config, work: Callable[[pkcs11.Session], T]) -> T:
         if self._kept and self._kept[0] == settings:
             # A session that has outlived its token may fail in any way, even by finding no key.
             with suppress(PKCS11Error):
@@ -113,7 +112,7 @@ class Hsm:
     def close(self) -> None:
         """The login is the process's, and ends with it."""
 
-    def _run(self, work: Callable[[pkcs11.Session], T]) -> T:
+    def _run[T](self, work: Callable[[pkcs11.Session], T]) -> T:
         """A call has its own thread, as a module may hang.
 
         It may also leave errors in OpenSSL's queue, which would fail this thread's next use of TLS.

@@ -53,7 +53,7 @@ class Result(NamedTuple):
     def message(self) -> str:
         return " ".join(str(self.item.get("ResultMessage", "")).split())[:200]
 
-    def check(self) -> "Result":
+    def check(self) -> Result:
         if self.reason:
             raise (KeyLost if self.reason == "Item_Not_Found" else VaultUnavailable)(
                 f"the KMS failed {self.item.get('Operation', 'an operation')} ({self.reason}: "
@@ -67,7 +67,7 @@ class Result(NamedTuple):
             for tag in path:
                 value = _children(value)[tag]
             return bytes.fromhex(value)  # type: ignore[arg-type]
-        except (LookupError, TypeError, ValueError):
+        except LookupError, TypeError, ValueError:
             raise garbled() from None
 
 
@@ -93,7 +93,7 @@ class Client:
         try:
             items = [node for node in json.loads(answer)["value"] if node["tag"] == "BatchItem"]
             results = [Result(_children(item["value"])) for item in items]
-        except (LookupError, TypeError, ValueError, RecursionError):
+        except LookupError, TypeError, ValueError, RecursionError:
             raise garbled() from None
         if any(result.reason for result in results):
             self._https.close()

@@ -159,7 +159,7 @@ class CosmianConfig(HttpsConfig, frozen=True, kw_only=True):
         if owner and not (self.owner_certificate and self.certificate):
             raise ConfigError("an owner needs both owner_certificate and certificate; set them")
 
-    def as_owner(self) -> "CosmianConfig":
+    def as_owner(self) -> CosmianConfig:
         return msgspec.structs.replace(self, certificate=self.owner_certificate, key=self.owner_key)
 
     def user(self) -> str:
@@ -170,7 +170,7 @@ class CosmianConfig(HttpsConfig, frozen=True, kw_only=True):
             pem = self.certificate.read_bytes() if self.certificate else b""
             subject = x509.load_pem_x509_certificate(pem).subject
             return str(subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)[0].value)
-        except (OSError, ValueError, IndexError, x509.InvalidVersion):
+        except OSError, ValueError, IndexError, x509.InvalidVersion:
             raise ConfigError(
                 f"cannot read a common name from {self.certificate}; issue one that has it"
             ) from None

@@ -82,7 +82,7 @@ class SealedVault(LocalVault):
             return None
         try:
             wrapped, sealed = split(b64decode(found[3]))
-        except (ValueError, Malformed):
+        except ValueError, Malformed:
             return None
         return _Entry(found[2], wrapped, sealed)
 
