@@ -209,6 +209,27 @@ def test_what_happens_while_a_restore_reads_is_served_and_kept(site, monkeypatch
     assert {reason(call, revoked), reason(call, damaged), reason(site.use, late[1])} == {"revoked"}
 
 
+def test_a_device_that_is_confirmed_while_a_restore_reads_stays_revoked(site, monkeypatch):
+    site.enrol("alice")
+    early, dave = back_up(site), site.enrol("dave")
+    site.server.revoke("dave")
+    late, read = back_up(site), Differences.read
+    site.lose_store()
+    bring_back(site, early)
+    site.server.confirm()
+    assert reason(dave.sync) == "waiting"
+
+    def read_and_confirm(differences):
+        read(differences)
+        site.server.confirm(["dave"])
+        dave.sync()
+        return differences
+
+    monkeypatch.setattr(Differences, "read", read_and_confirm)
+    bring_back(site, late)
+    assert reason(dave.sync) == "revoked"
+
+
 def test_the_transaction_of_a_restore_does_not_grow_with_a_sound_store(site, monkeypatch):
     checked, run, check = [], merging.Merge.run, tables.Rows.check
 

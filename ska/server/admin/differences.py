@@ -33,6 +33,8 @@ class Differences:
         """By the events that the backup lacks. It is filled once the lacking ones are read."""
         self.doubted: Iterable[tuple[bytes, bool]] = self._doubted_devices()
         """The id of each of the store's devices that is unusable or revoked, and if the latter."""
+        self.barred: set[bytes] = set()
+        """Revoked ids that had no row, and may rejoin meanwhile. It is filled with `doubted`."""
         self.saved: Iterable[list[SavedDevice]] = self._saved_devices()
         """The backup's devices that may take the place of the store's."""
 
@@ -114,7 +116,9 @@ class Differences:
         devices = self._records.devices
         for page in self._source.devices():
             self._revoked.update(each.row.id for each in page if each.row.status == REVOKED)
+        self.barred |= self._revoked
         for found in devices.rows.pages():
+            self.barred.difference_update(each.row.id for each in found)
             identities = devices.sound_identities([each.row.id for each in found])
             for row, sound, _ in found:
                 revoked = row.status != REVOKED and row.id in self._revoked

@@ -6,12 +6,14 @@ suspended: it may have been revoked or rekeyed since. A store that is older than
 vouches for none.
 """
 
+from itertools import batched
+
 from ska.server.admin.backup_file import SavedDevice
 from ska.server.admin.differences import Differences, age
 from ska.server.store.devices import NO_KEY
 from ska.server.store.records import Records
 from ska.server.store.rows import ACTIVE, INVITED, REVOKED, SUSPENDED, DeviceRow
-from ska.server.store.tables import DECISIONS, RULES, Rows
+from ska.server.store.tables import DECISIONS, PAGE, RULES, Rows
 
 
 class Merge:
@@ -33,6 +35,9 @@ class Merge:
         self._records.audit.merge(self._found.lacking_events)
         for device_id, revoked in self._found.doubted:
             self._judge(device_id, revoked=revoked)
+        for ids in batched(self._found.barred, PAGE, strict=False):
+            for row in devices.rows.among(ids):
+                self._judge(row.id, revoked=True)
         for page in self._found.saved:
             if usable := [saved for saved in page if saved.is_sound]:
                 self._merge_devices(usable)
