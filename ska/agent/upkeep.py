@@ -114,7 +114,7 @@ class Upkeep:
                 longest = min(_RETRY_SECONDS, self._period / 15) / (2 if failures == 1 else 1)
                 # A whole fleet loses its watches at one moment, and must not come back at one.
                 free_at = uptime() + longest * random.uniform(0.2, 1)  # noqa: S311
-            if news and self._synced.is_set():
+            if news:
                 self._synced.clear()
                 # Stated at once, they spare the sync a call that only asks whom the news is of.
                 if len(peers := self._prospects.live_until) <= _FEW_PEERS:

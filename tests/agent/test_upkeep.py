@@ -87,6 +87,22 @@ def test_a_watch_that_fails_once_costs_no_sync_and_news_of_a_few_peers_one_call(
         assert site.query(counters) == [(before + 1,)]
 
 
+def test_news_ends_the_pause_after_a_failed_sync(deploy):
+    site = deploy(link_lifetime=120)
+    alice, bob = site.enrol("alice"), site.enrol("bob")
+    agree(alice, bob)
+    news = queue.SimpleQueue()
+    with keeping(alice, news.get) as (upkeep, prospects, calls):
+        wait_for(lambda: calls["watch"] == 1)
+        upkeep._retries.step = lambda _: uptime() + 3600
+        with patch.object(alice, "sync", side_effect=Unavailable("away")):
+            upkeep.report({"bob": ()})
+            wait_for(lambda: prospects.outage)
+        site.server.revoke("bob")
+        news.put(True)
+        wait_for(lambda: "bob" in prospects.refusals)
+
+
 def test_agents_that_sync_at_one_moment_do_not_stay_in_step(deploy):
     alice = deploy().enrol("alice")
     waits = [Upkeep(alice, Prospects(), None)._routine_at() - uptime() for _ in range(200)]
