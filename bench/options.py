@@ -52,6 +52,18 @@ def list_of[T](item: Callable[[str], T]) -> Callable[[str], list[T]]:
     return lambda text: list(dict.fromkeys(item(part.strip()) for part in text.split(",")))
 
 
+def add_counts(parser: argparse.ArgumentParser, *counts: tuple[str, int, int, int, str]) -> None:
+    """Each has a flag, a default, a least and a greatest value, and a summary."""
+    for flag, default, least, most, summary in counts:
+        parser.add_argument(
+            flag,
+            type=number(int, least, most),
+            default=default,
+            metavar="N",
+            help=f"{summary} (default: %(default)s)",
+        )
+
+
 def add_runs(parser: argparse.ArgumentParser, default: int | None = 30) -> None:
     parser.add_argument(
         "--runs",

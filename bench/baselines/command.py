@@ -49,19 +49,13 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="PROGRAM",
         help="the `ska` of another release, such as 0.1, as the baseline of the part etsi",
     )
-    for flag, default, least, most, summary in (
+    options.add_counts(
+        parser,
         ("--users", 25, 1, 200, "users at once"),
         ("--tunnels", 100, 1, 1000, "tunnels of each hub"),
         ("--devices", 100_000, scale.SMALL, 10_000_000, "devices in the large store"),
         ("--peers", 1000, scale.SMALL, 100_000, "peers in the large home"),
-    ):
-        parser.add_argument(
-            flag,
-            type=options.number(int, least, most),
-            default=default,
-            metavar="N",
-            help=f"{summary} (default: %(default)s)",
-        )
+    )
 
 
 def _record_ratios(cells: list[Cell]) -> None:

@@ -25,20 +25,14 @@ _MOST_PROBES = 100
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    for flag, default, least, most, summary in (
+    options.add_counts(
+        parser,
         ("--devices", 10_000, 8, 20_000, "devices, among them the hub and its spokes"),
         ("--spokes", 1000, 1, 4000, "devices that have a link to the hub"),
         ("--revocations", 30, 1, 1000, "devices to revoke one by one"),
         ("--speed", 10, 1, 10_000, "how many times as often as usual devices rekey and renew"),
         ("--seconds", 50, 1, 86_400, "how long the fleet is left alone"),
-    ):
-        parser.add_argument(
-            flag,
-            type=options.number(int, least, most),
-            default=default,
-            metavar="N",
-            help=f"{summary} (default: %(default)s)",
-        )
+    )
     parser.add_argument(
         "--database",
         metavar="URL",
