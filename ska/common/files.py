@@ -190,7 +190,7 @@ class Locked:
     def remove(self, *names: str) -> None:
         try:
             # A draft that a crash left may be a copy of one of them.
-            for name in (*names, *filter(self.has, [DRAFT])):
+            for name in dict.fromkeys((*names, *filter(self.has, [DRAFT]))):
                 os.unlink(name, dir_fd=self._fd)
             os.fsync(self._fd)
         except OSError as error:

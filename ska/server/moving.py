@@ -67,7 +67,7 @@ def move(server: Server, kms: StrPath | None) -> Moved:
     files.give_to_owner(folder)
     with Locked(folder) as locked:
         try:
-            locked.remove(*filter(locked.has, [files.DRAFT]))
+            locked.remove()  # Only the draft that a crash may have left.
             moved = _settle(server, locked)
             server.directory.follow_move()
             if _resolved(target) == _resolved(server.directory.kms):
@@ -195,7 +195,7 @@ def _settle(server: Server, folder: Locked) -> Moved:
         if not unused.kms:
             with Locked(server.path) as locked:
                 # What a killed write left holds keys too.
-                locked.remove(*filter(locked.has, (embedded.FILE, files.DRAFT)))
+                locked.remove(*filter(locked.has, [embedded.FILE]))
         elif unused.handles:
             with closing(kinds.open_vault(server.path, unused.kms)) as vault:
                 for handle in set(unused.handles) - listed:
