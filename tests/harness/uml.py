@@ -34,7 +34,7 @@ echo o > /proc/sysrq-trigger
 sleep 10
 """)
     init.chmod(0o755)
-    boot = "mem=256M rootfstype=hostfs rootflags=/ ro quiet con=null con0=null,fd:1"
+    boot = "mem=1G rootfstype=hostfs rootflags=/ ro quiet con=null con0=null,fd:1"
     argv = ["linux.uml", *boot.split(), *options, f"uml_dir={folder}", f"init={init}"]
     log = folder / "console"
     with log.open("w") as console:
