@@ -44,7 +44,8 @@ async def serving(folder: Folder, reload: Callable[[], Awaitable[None]]) -> Asyn
     except OSError as error:
         sock.close()
         raise files.failure("create", path, error) from None
-    server = await asyncio.start_unix_server(answer, sock=sock)
+    # Its own clean-up would look at the socket's address, whose descriptor is another's by now.
+    server = await asyncio.start_unix_server(answer, sock=sock, cleanup_socket=False)
     try:
         yield
     finally:
